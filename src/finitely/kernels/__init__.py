@@ -1,0 +1,1 @@
+"""The kernels: arrays in, arrays out. Importing this package loads none of them."""

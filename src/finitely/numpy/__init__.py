@@ -1,0 +1,1 @@
+"""The scans and ops on NumPy arrays."""

@@ -1,0 +1,109 @@
+"""Tests for NaN and Inf, on arrays of any framework and on nests of them."""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib
+from collections.abc import Iterator, Mapping, Sequence, ValuesView
+from typing import Any, Protocol, TypeVar
+
+from finitely.errors import NonFiniteError
+from finitely.kernels.formats import INF, NAN, NON_FINITE
+from finitely.summary import Summary
+
+Value = TypeVar("Value")
+
+
+class Scanner(Protocol):
+    """A module that scans one family of arrays. It may stop on seeing a kind in `enough`."""
+
+    def kinds(self, array: Any, enough: int, /) -> int: ...
+    def kinds_of_all(self, arrays: Sequence[Any], enough: int, /) -> int: ...
+    def summarize(self, array: Any, /) -> Summary: ...
+
+
+# By the package that defines a base class, so that no framework is imported to ask.
+_SCANNER_MODULES = {
+    ("torch", "Tensor"): "finitely.torch.scans",
+    ("numpy", "ndarray"): "finitely.numpy.scans",
+    ("numpy", "generic"): "finitely.numpy.scans",
+    ("scipy", "_spbase"): "finitely.numpy.scans",
+    ("builtins", "int"): "finitely.numpy.scans",
+    ("builtins", "float"): "finitely.numpy.scans",
+    ("builtins", "complex"): "finitely.numpy.scans",
+}
+_scanners: dict[type, Scanner] = {}
+
+
+def has_nan(x: object) -> bool:
+    """Whether an array, or any array in a nest of lists, tuples and dicts, holds a NaN."""
+    return _holds(x, NAN, "has_nan")
+
+
+def has_inf(x: object) -> bool:
+    """Whether an array, or any array in a nest, holds +Inf or -Inf."""
+    return _holds(x, INF, "has_inf")
+
+
+def all_finite(x: object) -> bool:
+    """Whether an array, or every array in a nest, is free of NaN and Inf."""
+    return not _holds(x, NON_FINITE, "all_finite")
+
+
+def summarize(x: object) -> Summary:
+    """Count the NaN, +Inf, -Inf and zeros in an array or a nest, and describe the finite rest."""
+    total = Summary()
+    for keys, scanner, array in _arrays(x, (), "summarize"):
+        part = scanner.summarize(array)
+        total += part if part.first_bad is None else dataclasses.replace(part, first_bad_in=keys)
+    return total
+
+
+def check(x: Value, name: str = "value") -> Value:
+    """Return `x` if it is free of NaN and Inf. Otherwise raise `NonFiniteError`."""
+    if isinstance(x, Iterator):
+        raise TypeError("check: expected an array or a nest, got an iterator; pass list(...)")
+    if _holds(x, NON_FINITE, "check"):
+        raise NonFiniteError(f"{name} has {summarize(x)}")
+    return x
+
+
+def _holds(x: object, wanted: int, op: str) -> bool:
+    if scanner := _scanners.get(type(x)):
+        return scanner.kinds(x, wanted) & wanted != 0
+    families: dict[Scanner, list[Any]] = {}
+    for _, scanner, array in _arrays(x, (), op):
+        families.setdefault(scanner, []).append(array)
+    return any(
+        scanner.kinds_of_all(arrays, wanted) & wanted for scanner, arrays in families.items()
+    )
+
+
+def _arrays(
+    x: object, keys: tuple[object, ...], op: str
+) -> Iterator[tuple[tuple[object, ...], Scanner, Any]]:
+    if isinstance(x, Mapping | list | tuple | ValuesView | Iterator):
+        for key, item in x.items() if isinstance(x, Mapping) else enumerate(x):
+            if scanner := _scanners.get(type(item)):
+                yield (*keys, key), scanner, item
+            elif not (item is None or isinstance(item, str | bytes)):
+                yield from _arrays(item, (*keys, key), op)
+    elif scanner := _find_scanner(type(x)):
+        yield keys, scanner, x
+    else:
+        place = " at " + "".join(f"[{key!r}]" for key in keys) if keys else ""
+        raise TypeError(
+            f"{op}: expected an array, a tensor, a number, or a list, tuple or dict of them, "
+            f"got {type(x).__name__}{place}"
+        )
+
+
+def _find_scanner(kind: type) -> Scanner | None:
+    bases = ((base.__module__.partition(".")[0], base.__name__) for base in kind.__mro__)
+    name = next((_SCANNER_MODULES[base] for base in bases if base in _SCANNER_MODULES), None)
+    if name is None and hasattr(kind, "__dlpack__"):
+        name = "finitely.dlpack"
+    if name is None:
+        return None
+    scanner: Any = importlib.import_module(name)
+    return _scanners.setdefault(kind, scanner)
