@@ -4,28 +4,27 @@ import ctypes
 from collections.abc import Sequence
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
 from finitely.kernels.formats import NAN, NEG_INF, POS_INF
 from finitely.numpy import scans
-from finitely.numpy.views import view_of
+from finitely.numpy.views import dtype_named, view_of
 from finitely.summary import Summary
 
 _HOST_DEVICES = {1, 3, 11}  # the CPU, and memory pinned by CUDA or ROCm
 _NUMPY_FAMILIES = {0: "int", 1: "uint", 2: "float", 5: "complex"}
 _OTHER_TYPES = {
-    4: ml_dtypes.bfloat16,
-    6: np.bool_,
-    7: ml_dtypes.float8_e3m4,
-    8: ml_dtypes.float8_e4m3,
-    9: ml_dtypes.float8_e4m3b11fnuz,
-    10: ml_dtypes.float8_e4m3fn,
-    11: ml_dtypes.float8_e4m3fnuz,
-    12: ml_dtypes.float8_e5m2,
-    13: ml_dtypes.float8_e5m2fnuz,
-    14: ml_dtypes.float8_e8m0fnu,
+    4: "bfloat16",
+    6: "bool",
+    7: "float8_e3m4",
+    8: "float8_e4m3",
+    9: "float8_e4m3b11fnuz",
+    10: "float8_e4m3fn",
+    11: "float8_e4m3fnuz",
+    12: "float8_e5m2",
+    13: "float8_e5m2fnuz",
+    14: "float8_e8m0fnu",
 }
 
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
@@ -77,7 +76,7 @@ def _view(x: Any) -> NDArray[Any] | None:
     tensor = _DLTensor.from_address(_capsule_pointer(capsule, b"dltensor"))
     if tensor.lanes != 1 or tensor.bits % 8:
         return None
-    dtype = np.dtype(
+    dtype = dtype_named(
         _OTHER_TYPES.get(tensor.code) or f"{_NUMPY_FAMILIES[tensor.code]}{tensor.bits}"
     )
     shape = tensor.shape[: tensor.ndim]

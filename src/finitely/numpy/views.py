@@ -8,6 +8,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 
+def dtype_named(name: str) -> np.dtype[Any]:
+    """ml_dtypes takes half a second to import, so only the types that need it pay for it."""
+    if name in np.sctypeDict:
+        return np.dtype(name)
+    import ml_dtypes
+
+    return np.dtype(getattr(ml_dtypes, name))
+
+
 def view_of(
     address: int,
     shape: Sequence[int],

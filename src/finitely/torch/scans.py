@@ -6,7 +6,6 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from numpy.typing import NDArray
 
@@ -20,7 +19,7 @@ from finitely.kernels.cpu.scan import (
 )
 from finitely.kernels.formats import INF, NAN, NEG_INF, NON_FINITE, POS_INF, negated
 from finitely.numpy import scans as numpy_scans
-from finitely.numpy.views import view_of
+from finitely.numpy.views import dtype_named, view_of
 from finitely.summary import Summary
 from finitely.torch import private
 from finitely.torch.threads import share_threads
@@ -170,8 +169,6 @@ def _kinds_with_lazy_signs(tensor: torch.Tensor) -> int:
 
 
 def _as_array(tensor: torch.Tensor) -> NDArray[Any]:
-    import ml_dtypes  # noqa: F401  (teaches NumPy the names of bfloat16 and float8)
-
     if tensor.is_neg() or tensor.is_conj() or not tensor.is_cpu:
         tensor = tensor.detach().resolve_conj().resolve_neg().cpu()
     if private.overrides_dispatch(type(tensor)):
@@ -179,6 +176,6 @@ def _as_array(tensor: torch.Tensor) -> NDArray[Any]:
         tensor = plain.copy_(tensor.detach())
     if tensor.dtype == torch.complex32:
         tensor = tensor.detach().to(torch.complex64)
-    dtype = np.dtype(str(tensor.dtype).removeprefix("torch."))
+    dtype = dtype_named(str(tensor.dtype).removeprefix("torch."))
     strides = [stride * tensor.itemsize for stride in tensor.stride()]
     return view_of(tensor.data_ptr(), tensor.shape, strides, dtype, owner=tensor)

@@ -16,7 +16,9 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 # Kernels allocate nothing and raise nothing, so they need neither Numba's runtime nor the GIL.
 _OPTIONS = {"error_model": "numpy", "_nrt": False}
 _KERNEL = types.int64(types.int64, types.int64, types.int64)
-_CALL = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64)
+# Declaring the argument types to ctypes would double the cost of a call.
+_CALL = ctypes.CFUNCTYPE(ctypes.c_int64)
+ZERO = ctypes.c_int64(0)
 
 
 class Kernel(NamedTuple):
@@ -25,7 +27,7 @@ class Kernel(NamedTuple):
     The job is a read-only block of 64-bit words: addresses, sizes and options.
     """
 
-    call: Callable[[bytes, int, int], int]
+    call: Callable[[bytes, ctypes.c_int64, ctypes.c_int64], int]
     address: int
     owner: object
 

@@ -146,3 +146,10 @@ def write(memory: Memory, index: Lanes | int, value: Lanes) -> None:
 def word(address: Lanes, index: Lanes | int) -> Lanes:
     """A 64-bit integer of a job."""
     return read(Memory(address, "int64"), index)  # type: ignore[no-any-return]
+
+
+@formula
+def prefetch(memory: Memory, index: Lanes | int) -> None:
+    """Ask for a cache line that will soon be read. Any address is allowed."""
+    operands = memory.at(index, I8), I32(0), I32(3), I32(1)
+    memory.address.call_named("llvm.prefetch.p0", ir.VoidType(), *operands)

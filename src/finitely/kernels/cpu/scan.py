@@ -8,16 +8,17 @@ import functools
 import struct
 from array import array
 from collections.abc import Sequence
+from ctypes import c_int64
 
 from finitely.kernels.cpu import threads
-from finitely.kernels.cpu.compiling import Kernel, inline, kernel
+from finitely.kernels.cpu.compiling import ZERO, Kernel, inline, kernel
 from finitely.kernels.cpu.lanes import I64, Lanes
 from finitely.kernels.cpu.memory import Memory, load, load_part, word
 from finitely.kernels.cpu.vector import VECTOR_BYTES, any_lane, formula
 from finitely.kernels.formats import FORMATS, NAN, NEG_INF, NON_FINITE, POS_INF, Format
 
 # A block is tested as a whole, and classified while it is still in the first-level cache.
-_BLOCK = 8192
+_BLOCK = 16384
 # Gaps in a view up to this size are read with it: if all is clean, so is the view.
 _SMALL_GAP = 64
 
@@ -52,7 +53,7 @@ def scan_dense(pattern: int, address: int, size: int, enough: int) -> int:
     """The kinds in `size` adjacent bytes. The scan may end once it has seen a kind in `enough`."""
     job = _dense_job(enough, pattern, address, size, size, 0)
     if size < threads.SERIAL_WORK:
-        return _kernel().call(job, 0, size)
+        return _kernel().call(job, ZERO, c_int64(size))
     return threads.run(_kernel(), job, size, size, step=VECTOR_BYTES, enough=enough)
 
 
@@ -129,12 +130,12 @@ def _kinds(classes: Lanes, pattern: Lanes) -> Lanes:
 
 @inline
 def _may_be_bad(address: int, size: int, pattern: int) -> bool:
-    whole = size & -VECTOR_BYTES
-    suspects = _suspects(_words(address, size - VECTOR_BYTES), pattern)
-    offset = 0
-    while offset < whole:
+    suspects = _suspects(_words(address, 0), pattern)
+    offset, last = VECTOR_BYTES, size - VECTOR_BYTES
+    while offset < last:
         suspects |= _suspects(_words(address, offset), pattern)
         offset += VECTOR_BYTES
+    suspects |= _suspects(_words(address, last), pattern)
     return any_lane(suspects & word(pattern, _SIGNS) != 0)
 
 

@@ -18,7 +18,7 @@ import numba
 from llvmlite import ir
 from numba import types
 
-from finitely.kernels.cpu.compiling import Kernel, native
+from finitely.kernels.cpu.compiling import ZERO, Kernel, native
 from finitely.kernels.cpu.lanes import I64, Lanes
 from finitely.kernels.cpu.memory import Memory, word
 from finitely.kernels.cpu.vector import formula
@@ -80,7 +80,7 @@ def run(
     serial = work < (SERIAL_WORK if openmp else _SERIAL_WORK_WITHOUT_OPENMP) or count <= step
     threads = 1 if serial else _threads.count()
     if threads == 1:
-        return kernel.call(job, 0, count)
+        return kernel.call(job, ZERO, ctypes.c_int64(count))
     pieces = threads * min(1 + work // (threads * _PIECE_WORK), _MOST_PIECES_PER_THREAD)
     piece = -(-count // (pieces * step)) * step
     team = array("q", (kernel.address, _address_of(job), count, piece, enough, 0, 0))
