@@ -1,6 +1,18 @@
 """Numerical safety for tensor programs. Importing this loads no framework and no Numba."""
 
 from finitely.errors import NonFiniteError
+from finitely.ops import cross_entropy, log_softmax, logsumexp, softmax
 from finitely.scans import all_finite, check, has_inf, has_nan, summarize
 
-__all__ = ["NonFiniteError", "all_finite", "check", "has_inf", "has_nan", "summarize"]
+__all__ = [
+    "NonFiniteError",
+    "all_finite",
+    "check",
+    "cross_entropy",
+    "has_inf",
+    "has_nan",
+    "log_softmax",
+    "logsumexp",
+    "softmax",
+    "summarize",
+]

@@ -116,10 +116,9 @@ def _kinds_without_kernel(x: Array) -> int:
     for part in (x.real, x.imag) if x.dtype.kind == "c" else (x,):
         for run in _runs(part, part.dtype.newbyteorder("=")):
             bad = run[~np.isfinite(run)]
-            found |= (
-                NAN * np.isnan(bad).any() | POS_INF * (bad > 0).any() | NEG_INF * (bad < 0).any()
-            )
-    return int(found)
+            found |= NAN * bool(np.isnan(bad).any())
+            found |= POS_INF * bool((bad > 0).any()) | NEG_INF * bool((bad < 0).any())
+    return found
 
 
 def _summarize_array(x: Array) -> Summary:

@@ -14,7 +14,8 @@ def dtype_named(name: str) -> np.dtype[Any]:
         return np.dtype(name)
     import ml_dtypes
 
-    return np.dtype(getattr(ml_dtypes, name))
+    scalar: type[np.generic] = getattr(ml_dtypes, name)
+    return np.dtype(scalar)
 
 
 def view_of(

@@ -1,4 +1,4 @@
-"""Everything that knows PyTorch. Importing this loads torch and nothing else."""
+"""Everything that knows PyTorch. Importing this loads no kernel and registers no operator."""
 
 try:
     import torch  # noqa: F401
@@ -8,3 +8,7 @@ except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
         "this part of finitely needs PyTorch; install it with `pip install torch`", name="torch"
     ) from None
+
+from finitely.torch.layers import CrossEntropyLoss, LogSoftmax, Softmax
+
+__all__ = ["CrossEntropyLoss", "LogSoftmax", "Softmax"]

@@ -20,3 +20,10 @@ def is_fake(tensor: torch.Tensor) -> bool:
 def sparse_coo_values(tensor: torch.Tensor) -> torch.Tensor:
     """The stored values, duplicates included. The public `values` demands a coalesced tensor."""
     return tensor._values()
+
+
+def is_transforming() -> bool:
+    """Whether a `torch.func` transform or forward-mode differentiation is under way."""
+    return (
+        torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+    )

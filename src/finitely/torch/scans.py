@@ -104,9 +104,7 @@ def summarize(tensor: torch.Tensor) -> Summary:
         parts = 1 + tensor.is_complex()
         indices = entries.indices().unbind()
         return numpy_scans.of_sparse(summarize(entries.values()), indices, tensor.shape, parts)
-    for part in _parts(tensor):
-        return numpy_scans.summarize(_as_array(part))
-    return Summary()
+    return sum((numpy_scans.summarize(_as_array(part)) for part in _parts(tensor)), Summary())
 
 
 def _dense_address(tensor: torch.Tensor) -> int:

@@ -145,7 +145,7 @@ def write(memory: Memory, index: Lanes | int, value: Lanes) -> None:
 @formula
 def word(address: Lanes, index: Lanes | int) -> Lanes:
     """A 64-bit integer of a job."""
-    return read(Memory(address, "int64"), index)  # type: ignore[no-any-return]
+    return read(Memory(address, "int64"), index)
 
 
 @formula
@@ -153,3 +153,12 @@ def prefetch(memory: Memory, index: Lanes | int) -> None:
     """Ask for a cache line that will soon be read. Any address is allowed."""
     operands = memory.at(index, I8), I32(0), I32(3), I32(1)
     memory.address.call_named("llvm.prefetch.p0", ir.VoidType(), *operands)
+
+
+def stack(anywhere: Lanes, storage: str, count: int) -> Memory:
+    """Room for `count` elements, until the kernel returns."""
+    builder = anywhere.builder
+    with builder.goto_entry_block():
+        room = builder.alloca(ir.ArrayType(_STORAGE[storage][0], count))
+        room.align = VECTOR_BYTES
+        return Memory(anywhere.wrap(builder.ptrtoint(room, I64)), storage)

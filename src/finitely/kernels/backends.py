@@ -1,0 +1,137 @@
+"""What a back end computes, and the one place where a back end is chosen.
+
+A back end gets the framework's own arrays, contiguous and already checked, and fills outputs that
+the caller allocated. It never writes to an input. The *working type* is float64 for float64 input
+and float32 for any other. A per-row array holds `layout.rows` values of the working type.
+"""
+
+import importlib
+import math
+import os
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol, cast
+
+Array = Any
+
+MAXIMUM, REST, MASS, STATISTICS = range(4)
+"""The planes of `statistics`, an array of shape (STATISTICS, rows) in the working type.
+
+MAXIMUM  the largest capped logit that is not NaN; -Inf if there is none
+REST     Σ exp(logit - MAXIMUM) over all classes but one largest, so that logsumexp is
+         MAXIMUM + log1p(REST). A tie counts 1, also an infinite one. NaN just if a logit is NaN
+MASS     Σ mass, where a class's mass is the factor of its -log p in the loss:
+         weight · ((1 - label_smoothing) · target + label_smoothing / class_count)
+"""
+
+
+class Layout(NamedTuple):
+    """A contiguous array seen as (outer, classes, inner). A row runs along the middle axis."""
+
+    outer: int
+    classes: int
+    inner: int
+
+    @classmethod
+    def of(cls, shape: Sequence[int], axis: int) -> "Layout":
+        """`axis` is not negative. A 0-d array is one row of one class."""
+        return cls(
+            math.prod(shape[:axis]), shape[axis] if shape else 1, math.prod(shape[axis + 1 :])
+        )
+
+    @property
+    def rows(self) -> int:
+        return self.outer * self.inner
+
+
+class Objective(NamedTuple):
+    """What the logits are scored against. They may be one shard of `class_count` classes.
+
+    `target` is an int64 class for each row, counted over all shards; or, if `soft`, probabilities
+    laid out like the logits, in their type or the working type; or None, for logsumexp alone.
+    `weight` has all `class_count` entries, in the working type. The first logit of a row is class
+    `class_start`. Classes from `class_count` on are padding: never read, and their gradient is 0.
+    """
+
+    class_count: int
+    target: Array | None = None
+    soft: bool = False
+    weight: Array | None = None
+    ignore_index: int = -100
+    label_smoothing: float = 0.0
+    softcap: float | None = None
+    class_start: int = 0
+
+
+class Backend(Protocol):
+    """A module with these functions. Any length in a layout may be 0."""
+
+    def softmax(self, x: Array, layout: Layout, log: bool, out: Array) -> None:
+        """softmax, or with `log` its logarithm, in the type of `x`."""
+
+    def softmax_backward(
+        self, saved: Array, upstream: Array, layout: Layout, log: bool, out: Array
+    ) -> None:
+        """The gradient. `saved` is the forward result in float32 and float64. In half types it is
+        the forward input, since the rounded result has too few digits."""
+
+    def cross_entropy(
+        self,
+        logits: Array,
+        objective: Objective,
+        layout: Layout,
+        loss: Array | None,
+        logsumexp: Array,
+        statistics: Array,
+    ) -> None:
+        """Each row's loss, logsumexp and statistics, as if these logits were all of the row.
+
+        The loss is Σ mass · (logsumexp - logit), a term of mass 0 being 0; it is NaN unless
+        MAXIMUM and REST are finite, and None without a target. Every output of an ignored row is
+        0. A target outside [0, class_count) raises `arguments.target_error`.
+        """
+
+    def cross_entropy_backward(
+        self,
+        logits: Array,
+        objective: Objective,
+        layout: Layout,
+        statistics: Array,
+        loss_upstream: Array | None,
+        logsumexp_upstream: Array | None,
+        out: Array,
+    ) -> None:
+        """The gradient of the logits, given per-row gradients of the two results (None is 0).
+
+        `statistics` are those of whole rows, so merged over all shards. An ignored row gets 0.
+        `out` has the type of the logits, and may be the very same array: a private copy.
+        """
+
+
+_MODULES = {
+    "cpu": "finitely.kernels.cpu.backend",
+    "triton": "finitely.kernels.triton.backend",
+    "portable": "finitely.kernels.portable.backend",
+}
+_loaded: dict[str, Backend] = {}
+
+
+def select(device: str) -> Backend:
+    """The back end for a type of device, such as "cpu" or "cuda", unless one is forced."""
+    name = os.environ.get("FINITELY_BACKEND") or _default(device)
+    if name == "cpu" and device != "cpu":
+        raise ValueError(f"FINITELY_BACKEND=cpu needs tensors on the CPU, got one on {device}")
+    return _loaded.get(name) or _load(name)
+
+
+def _default(device: str) -> str:
+    return "cpu" if device == "cpu" else "portable"
+
+
+def _load(name: str) -> Backend:
+    if name not in _MODULES:
+        raise ValueError(f"FINITELY_BACKEND must be one of {', '.join(_MODULES)}, got {name!r}")
+    try:
+        module = importlib.import_module(_MODULES[name])
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(f"the {name} back end cannot be loaded: {error}") from error
+    return _loaded.setdefault(name, cast(Backend, module))
