@@ -1,6 +1,7 @@
 """Numerical safety for tensor programs. Importing this loads no framework and no Numba."""
 
 from finitely.errors import NonFiniteError
+from finitely.guarding import guard
 from finitely.ops import cross_entropy, log_softmax, logsumexp, softmax
 from finitely.scans import all_finite, check, has_inf, has_nan, summarize
 
@@ -9,6 +10,7 @@ __all__ = [
     "all_finite",
     "check",
     "cross_entropy",
+    "guard",
     "has_inf",
     "has_nan",
     "log_softmax",

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence, ValuesView
 from typing import Any, Protocol, TypeVar
 
 from finitely.errors import NonFiniteError
+from finitely.guarding import active_guard
 from finitely.kernels.formats import INF, NAN, NON_FINITE
 from finitely.summary import Summary
 
@@ -64,7 +65,10 @@ def check(x: Value, name: str = "value") -> Value:
     if isinstance(x, Iterator):
         raise TypeError("check: expected an array or a nest, got an iterator; pass list(...)")
     if _holds(x, NON_FINITE, "check"):
-        raise NonFiniteError(f"{name} has {summarize(x)}")
+        message = f"{name} has {summarize(x)}"
+        if guard := active_guard():
+            guard.check_failed(x, message)  # raises with the origin, unless it only warns
+        raise NonFiniteError(message)
     return x
 
 

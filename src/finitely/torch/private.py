@@ -1,5 +1,9 @@
 """The private parts of torch that finitely uses, in one place for the day they change."""
 
+from collections.abc import Callable
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
 import torch
 
 
@@ -27,3 +31,105 @@ def is_transforming() -> bool:
     return (
         torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
     )
+
+
+# The guard. Names rather than wrappers, because most of these are called for every op.
+TorchDispatchMode = torch.utils._python_dispatch.TorchDispatchMode
+HigherOrderOperator = torch._ops.HigherOrderOperator
+LossModule = torch.nn.modules.loss._Loss
+current_autograd_node = torch._C._current_autograd_node
+next_sequence_number = torch._C._autograd._get_sequence_nr
+storage_key = torch._C._storage_address
+push_mode = torch._C._push_on_torch_dispatch_stack
+tree_leaves = torch.utils._pytree.tree_leaves
+tree_map = torch.utils._pytree.tree_map
+
+# Where the guard hooks in: an owner and an attribute.
+MODULE_CALL = torch.nn.Module, "_call_impl"
+RUN_BACKWARD = torch.autograd, "_engine_run_backward"
+WORKER_ERROR = torch._utils.ExceptionWrapper
+WORKER_LOOP = torch.utils.data._utils.worker._worker_loop
+COMPILER = "torch._dynamo"
+COMPILED_CALL = "torch._dynamo.eval_frame", "_callback_from_stance"
+
+
+class Unobserved:
+    """Within this, no dispatch mode, subclass or functorch transform sees an op."""
+
+    __slots__ = ("_guards",)
+
+    def __enter__(self) -> None:
+        self._guards = (
+            torch._C._DisableTorchDispatch(),
+            torch._C._DisableFuncTorch(),
+            torch._C.DisableTorchFunction(),
+        )
+        for guard in self._guards:
+            guard.__enter__()
+
+    def __exit__(self, *_: object) -> None:
+        for guard in reversed(self._guards):
+            guard.__exit__(None, None, None)
+
+
+def remove_mode(mode: object) -> None:
+    """Take `mode` off this thread's stack, even from beneath modes that were pushed later."""
+    stack = [
+        torch._C._pop_torch_dispatch_stack(None)
+        for _ in range(torch._C._len_torch_dispatch_stack())
+    ]
+    for other in reversed(stack):
+        if other is not mode:
+            push_mode(other)
+
+
+def schema(op: Any) -> torch.FunctionSchema:
+    return op._schema  # type: ignore[no-any-return]
+
+
+def fastest_call(op: Any) -> Callable[..., Any]:
+    return op._op if type(op) is torch._ops.OpOverload else op  # type: ignore[no-any-return]
+
+
+def is_composite(op: Any) -> bool:
+    key = torch._C.DispatchKey.CompositeImplicitAutograd
+    return bool(torch._C._dispatch_has_kernel(op.name()) and op.has_kernel_for_dispatch_key(key))
+
+
+def sequence_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def saved_tensors(node: Any) -> dict[str, torch.Tensor]:
+    """What a backward node saved, less what a hook holds: a checkpoint can be unpacked only once."""
+    return {
+        name: tensor
+        for name in ("self", "other", "result")
+        if (raw := getattr(node, f"_raw_saved_{name}", None)) is not None
+        and getattr(raw, "unpack_hook", True) is None
+        and (tensor := getattr(node, f"_saved_{name}")) is not None
+    }
+
+
+def tensor_reducers() -> dict[type, Callable[[Any], Any]]:
+    """How multiprocessing pickles each type, tensors among them."""
+    return ForkingPickler._extra_reducers  # type: ignore[attr-defined,no-any-return]
+
+
+_PLAIN_KEY_NAMES = "BackendSelect ADInplaceOrView CPU AutogradCPU AutocastCPU"
+_PLAIN_KEY_NAMES += " CUDA AutogradCUDA AutocastCUDA"
+_PLAIN_KEYS = 0
+for _name in _PLAIN_KEY_NAMES.split():
+    _PLAIN_KEYS |= torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, _name)).raw_repr()
+
+
+def dispatcher_is_idle(arguments: tuple[object, ...]) -> bool:
+    """Whether, autograd aside, an operator would go straight to its kernel: no mode, transform,
+    tracer or profiler is on, and no tensor is a subclass or lazy in any way."""
+    keys = torch._C._dispatch_tls_local_include_set().raw_repr()
+    for argument in arguments:
+        if type(argument) is torch.Tensor:
+            keys |= torch._C._dispatch_keys(argument).raw_repr()
+        elif isinstance(argument, torch.Tensor):
+            return False
+    return not (keys & ~_PLAIN_KEYS or torch._C._autograd._profiler_enabled())

@@ -1,0 +1,3 @@
+from finitely.cli import main
+
+main()

@@ -1,0 +1,76 @@
+"""`finitely run`: a script under the guard."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from finitely.cli.exits import writable_report
+from finitely.guarding import FRAMEWORKS, NO_FRAMEWORK
+
+
+def _step_range(text: str) -> range:
+    start, colon, stop = text.partition(":")
+    if not all(part.isdecimal() for part in (start or "0", stop or "0")) or not text:
+        raise typer.BadParameter(f"expected START:STOP, such as 100:200, got {text!r}")
+    first = int(start or 0)
+    steps = range(first, int(stop or sys.maxsize) if colon else first + 1)
+    if not steps:
+        raise typer.BadParameter(f"{text} holds no step; STOP is not included")
+    return steps
+
+
+def _patterns(flag: str, help: str) -> typer.models.OptionInfo:
+    return typer.Option(flag, metavar="GLOB", help=f"{help} May be repeated.")  # type: ignore[no-any-return]
+
+
+def run(
+    command: Annotated[
+        list[str],
+        typer.Argument(metavar="SCRIPT [ARGS]...", help="The script and its own arguments."),
+    ],
+    as_module: Annotated[
+        bool, typer.Option("-m", help="SCRIPT is a module, as for python -m.")
+    ] = False,
+    report: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", callback=writable_report, help="Write the report as JSON."),
+    ] = None,
+    keep_going: Annotated[
+        bool, typer.Option("--keep-going", help="Do not stop; collect one finding per origin.")
+    ] = False,
+    strict: Annotated[
+        bool, typer.Option("--strict", help="Stop at the first non-finite output of any op.")
+    ] = False,
+    steps: Annotated[
+        range | None,
+        typer.Option(
+            parser=_step_range, metavar="START:STOP", help="Guard only these optimizer steps."
+        ),
+    ] = None,
+    ops: Annotated[
+        list[str] | None, _patterns("--ops", "Report only origins in these ops.")
+    ] = None,
+    modules: Annotated[
+        list[str] | None, _patterns("--modules", "Report only origins in these modules.")
+    ] = None,
+    ignore: Annotated[
+        list[str] | None, _patterns("--ignore", "Never report this op, module, file or file:line.")
+    ] = None,
+) -> Callable[[], object]:
+    """Run a script, and say where a harmful NaN or Inf was born and why."""
+    from finitely.cli.script import Script
+    from finitely.cli.supervision import supervise
+    from finitely.tracing.settings import Settings
+
+    script = Script.find(command[0], command[1:], as_module)
+    if not any(map(importlib.util.find_spec, FRAMEWORKS)):
+        raise typer.TyperException(NO_FRAMEWORK)
+    settings = Settings("warn" if keep_going else "raise", strict, steps, ops, modules, ignore)
+    return functools.partial(supervise, script, settings, report)

@@ -1,0 +1,236 @@
+"""`finitely.guard`: the same guard for every framework, in every thread and child process."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import importlib.util
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
+
+from finitely.errors import NonFiniteError
+
+if TYPE_CHECKING:
+    from finitely.report.finding import Finding
+    from finitely.tracing.session import Session
+    from finitely.tracing.settings import Settings
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# The module that attaches a guard to each framework, by the framework's name.
+FRAMEWORKS = {"torch": "finitely.torch.guard"}
+
+
+class Attachment(Protocol):
+    """A guard's hold on one framework."""
+
+    session: Session
+
+    def hooks(self) -> AbstractContextManager[None]:
+        """The hooks that serve the whole process. They may be entered many times over."""
+
+    def this_thread(self) -> AbstractContextManager[None]: ...
+
+    def moved_to(self, process: Any) -> None:
+        """This is now a child process, running `process`."""
+
+
+class _Active(threading.local):
+    guard: Guard | None = None
+
+
+_active = _Active()
+
+
+def active_guard() -> Guard | None:
+    return _active.guard
+
+
+def guard(
+    on_harm: str = "raise",
+    strict: bool = False,
+    enabled: bool = True,
+    steps: range | None = None,
+    ops: Sequence[str] | None = None,
+    modules: Sequence[str] | None = None,
+    ignore: Sequence[str] | None = None,
+    deferred: bool | None = None,
+) -> Guard:
+    """Remember where each NaN and Inf is born, and report the one that does harm.
+
+    Use it in a `with` statement or as a decorator. `on_harm="raise"` raises `NonFiniteError`;
+    `"warn"` warns once for each origin and goes on. `strict` counts every non-finite output as
+    harm. `steps` limits the guard to a range of optimizer steps. `ops`, `modules` and `ignore`
+    are glob patterns that choose which origins are reported.
+    """
+    from finitely.tracing.settings import Settings
+
+    if callable(on_harm):
+        raise TypeError("guard: as a decorator it needs brackets: @finitely.guard()")
+    if not any(map(importlib.util.find_spec, FRAMEWORKS)):
+        raise ModuleNotFoundError(NO_FRAMEWORK, name="torch")
+    return Guard(Settings(on_harm, strict, steps, ops, modules, ignore, deferred), enabled)
+
+
+NO_FRAMEWORK = "the guard needs PyTorch; install it with `pip install torch`"
+
+
+class Guard:
+    """It can be entered again and again, and goes on counting steps."""
+
+    def __init__(self, settings: Settings, enabled: bool = True) -> None:
+        from finitely.children import Children
+
+        self.settings = settings
+        self.findings: list[Finding] = []
+        self.attachments: dict[str, Attachment] = {}
+        self.children = Children(self)
+        self._enabled = enabled
+        self._entries: list[ExitStack] = []
+        self._inner_guards = 0
+        self._owner = threading.current_thread()
+        self._raised_elsewhere: Finding | None = None
+
+    @property
+    def enabled(self) -> bool:
+        return self._enabled
+
+    @enabled.setter
+    def enabled(self, value: bool) -> None:
+        self._enabled = bool(value)
+        self._refresh()
+
+    @property
+    def notes(self) -> list[str]:
+        """Computed NaNs that did no harm, and other things worth knowing."""
+        return [note for session in self.sessions() for note in session.inquest.notes()]
+
+    def sessions(self) -> list[Session]:
+        return [attachment.session for attachment in self.attachments.values()]
+
+    def __call__(self, function: Function) -> Function:
+        @functools.wraps(function)
+        def guarded(*args: Any, **kwargs: Any) -> Any:
+            with self:
+                return function(*args, **kwargs)
+
+        return cast(Function, guarded)
+
+    def __enter__(self) -> Guard:
+        from finitely.children import inheriting
+        from finitely.patching import once_imported
+
+        with ExitStack() as stack:
+            self._entries.append(stack)
+            if _active.guard is not self:
+                self._owner = threading.current_thread()
+                stack.enter_context(self._in_charge())
+                stack.enter_context(inheriting())
+                for name in FRAMEWORKS:
+                    attach = functools.partial(self._attach, name, len(self._entries) - 1)
+                    stack.enter_context(once_imported(name, attach))
+            self._entries[-1] = stack.pop_all()
+        return self
+
+    def __exit__(
+        self, kind: object, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        from finitely.tracing.sites import hide_own_frames
+
+        hide_own_frames(error)
+        try:
+            if len(self._entries) == 1:
+                self.finish(error)
+        finally:
+            self._entries.pop().close()
+            self._refresh()
+
+    def finish(self, error: BaseException | None) -> None:
+        """Apply the rules that wait for the end."""
+        elsewhere, self._raised_elsewhere = self._raised_elsewhere, None
+        if isinstance(error, KeyboardInterrupt) or (
+            isinstance(error, NonFiniteError) and error.finding
+        ):
+            return
+        if elsewhere is not None:
+            self.react(elsewhere)
+        self.children.collect()
+        for session in self.sessions():
+            if session.live:
+                session.attend(session.finish, error)
+
+    def deliver(self, finding: Finding) -> None:
+        """Take a finding from a session or a child process."""
+        earlier = next((f for f in self.findings if _same_origin(f, finding)), None)
+        if earlier is None:
+            self.findings.append(finding)
+            self.children.send_up(finding)
+        if earlier is None or self.settings.on_harm == "raise":
+            self.react(finding)
+
+    def react(self, finding: Finding) -> None:
+        if self.settings.on_harm == "warn":
+            if not self.children.is_child:
+                warnings.warn(str(finding), RuntimeWarning, stacklevel=2)
+            return
+        if threading.current_thread() is not self._owner:
+            self._raised_elsewhere = finding
+        raise NonFiniteError(str(finding), finding)
+
+    @contextmanager
+    def in_thread(self) -> Iterator[None]:
+        """Guard a thread that guarded code has started."""
+        _active.guard = self
+        with ExitStack() as stack:
+            for attachment in list(self.attachments.values()):
+                stack.enter_context(attachment.this_thread())
+            yield
+
+    def check_failed(self, nest: object, message: str) -> None:
+        for session in self.sessions():
+            if session.live:
+                session.attend(session.check_failed, nest, message)
+
+    @contextmanager
+    def _in_charge(self) -> Iterator[None]:
+        """An inner guard stands in for the outer one until it ends."""
+        outer, _active.guard = _active.guard, self
+        if outer is not None:
+            outer._inner_guards += 1
+            outer._refresh()
+        try:
+            yield
+        finally:
+            _active.guard = outer
+            if outer is not None:
+                outer._inner_guards -= 1
+                outer._refresh()
+
+    def _attach(self, name: str, entry: int) -> None:
+        if name not in self.attachments:
+            module = importlib.import_module(FRAMEWORKS[name])
+            self.attachments[name] = module.Attachment(self)
+        stack, attachment = self._entries[entry], self.attachments[name]
+        stack.enter_context(attachment.hooks())
+        if threading.current_thread() is self._owner:
+            stack.enter_context(attachment.this_thread())
+        else:
+            remark = f"{name} was first imported by another thread, so it was not guarded."
+            attachment.session.inquest.remarks[remark] = None
+        self._refresh()
+
+    def _refresh(self) -> None:
+        for session in self.sessions():
+            session.enabled = self._enabled and bool(self._entries) and not self._inner_guards
+            session.refresh()
+
+
+def _same_origin(one: Finding, other: Finding) -> bool:
+    return all(
+        getattr(one.origin, name) == getattr(other.origin, name)
+        for name in ("file", "line", "op", "phase")
+    )

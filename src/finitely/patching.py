@@ -1,0 +1,100 @@
+"""Hooks that are put in while a guard is active, and taken out again."""
+
+from __future__ import annotations
+
+import functools
+import importlib.abc
+import importlib.util
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+Function = Callable[..., Any]
+Hooks = Callable[[], AbstractContextManager[None]]
+
+
+@contextmanager
+def patched(owner: Any, name: str, wrap: Callable[[Function], Function]) -> Iterator[None]:
+    """Replace an attribute with `wrap` of it."""
+    original, was_own = getattr(owner, name), name in vars(owner)
+    wrapper = functools.wraps(original)(wrap(original))
+    setattr(owner, name, wrapper)
+    try:
+        yield
+    finally:
+        # If someone has patched over it since, it stays; outside a guard it only passes calls on.
+        if vars(owner).get(name) is wrapper:
+            setattr(owner, name, original) if was_own else delattr(owner, name)
+
+
+def shared(hooks: Hooks) -> Hooks:
+    """Make `hooks` count its users: the first puts them in, and the last takes them out."""
+    lock, stack, users = threading.Lock(), ExitStack(), 0
+
+    @contextmanager
+    def use() -> Iterator[None]:
+        nonlocal users
+        with lock:
+            if not users:
+                stack.enter_context(hooks())
+            users += 1
+        try:
+            yield
+        finally:
+            with lock:
+                users -= 1
+                if not users:
+                    stack.close()
+
+    return use
+
+
+@contextmanager
+def once_imported(name: str, callback: Callable[[], object]) -> Iterator[None]:
+    """Call `callback` now if a module is loaded, or else as soon as it is.
+
+    Importing it early would cost time, and settle what a script sets in its environment first.
+    """
+    if name in sys.modules:
+        callback()
+        yield
+        return
+    watcher = _ImportWatcher(name, callback)
+    sys.meta_path.insert(0, watcher)
+    try:
+        yield
+    finally:
+        with suppress(ValueError):
+            sys.meta_path.remove(watcher)
+
+
+class _ImportWatcher(importlib.abc.MetaPathFinder):
+    def __init__(self, name: str, callback: Callable[[], object]) -> None:
+        self.name, self.callback, self.searching = name, callback, False
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name != self.name or self.searching:
+            return None
+        self.searching = True
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self.searching = False
+        if spec is None or spec.loader is None:
+            return spec
+        loader, execute = spec.loader, spec.loader.exec_module
+
+        def execute_and_call(module: ModuleType) -> None:
+            del loader.exec_module
+            execute(module)
+            if self in sys.meta_path:
+                self.callback()
+
+        loader.exec_module = execute_and_call  # type: ignore[method-assign]
+        return spec

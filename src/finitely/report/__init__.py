@@ -1,0 +1,1 @@
+"""What a finding says, and how it is shown and stored."""

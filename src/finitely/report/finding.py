@@ -1,0 +1,96 @@
+"""A finding: where a harmful value was born, how it travelled, and what it did."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Place:
+    file: str = ""
+    line: int = 0
+    source: str = ""
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The op that made a non-finite value. For a backward op, its forward call."""
+
+    file: str
+    line: int
+    op: str
+    phase: str
+    module: str
+    step: int
+    rank: int
+    source: str = ""
+    model: str = ""  # the user's name for the outermost module
+    inner: Place | None = None  # the library line, or a line of a hand-written backward
+    nature: str = "computed"  # or "written", "input", "uninitialised", "unseen"
+    values: str = ""
+    cause: str = ""
+    reason: str = ""
+
+
+@dataclass(frozen=True)
+class Link:
+    """One event on the way from birth to harm."""
+
+    event: str
+    op: str
+    file: str
+    line: int
+    step: int
+    detail: str
+
+
+@dataclass(frozen=True)
+class Harm:
+    rule: str  # "state", "stall", "result", "death", "check" or "strict"
+    summary: str
+    op: str
+    file: str
+    line: int
+    step: int
+    detail: str = ""
+    spoiled: list[str] = field(default_factory=list)
+    bad_gradients: list[str] = field(default_factory=list)
+    parameter_count: int = 0
+    last_clean_step: int | None = None
+
+
+@dataclass(frozen=True)
+class Fix:
+    """Advice, and where it can be said in code, `new` to put in place of `old`."""
+
+    advice: str
+    old: str = ""
+    new: str = ""
+
+
+@dataclass(frozen=True)
+class Growth:
+    """Magnitudes at one step of a run that diverged."""
+
+    step: int
+    loss: float
+    weight: float | None = None
+    gradient: float | None = None
+
+
+@dataclass
+class Finding:
+    origin: Origin
+    harm: Harm
+    chain: list[Link] = field(default_factory=list)
+    parents: list[Origin] = field(default_factory=list)  # other bad values that had a part
+    divergence: list[Growth] = field(default_factory=list)
+    fix: Fix | None = None
+    remarks: list[str] = field(default_factory=list)
+    counts_steps: bool = True  # false in a program without an optimizer
+    count: int = 1
+
+    def __str__(self) -> str:
+        from finitely.report.text import render
+
+        return render(self)

@@ -1,0 +1,33 @@
+"""Compiled code hides its ops, so under the guard it runs eagerly. Afterwards it is compiled again."""
+
+from __future__ import annotations
+
+import sys
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+
+from finitely.patching import Function, once_imported, patched
+from finitely.torch import private
+from finitely.torch.guard.threads import here
+
+RAN_EAGERLY = "Code under torch.compile ran eagerly while guarded, so its last bits may differ."
+
+
+def install(stack: ExitStack) -> None:
+    def run_eagerly() -> None:
+        module, name = private.COMPILED_CALL
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(patched(sys.modules[module], name, _remarking))
+
+    stack.enter_context(once_imported(private.COMPILER, run_eagerly))
+
+
+def _remarking(choose: Function) -> Function:
+    def choose_and_remark(compiler: Any) -> Any:
+        if compiler and (session := here.session):
+            session.inquest.remarks[RAN_EAGERLY] = None
+        return choose(compiler)
+
+    return choose_and_remark

@@ -1,0 +1,48 @@
+"""Questions about the autograd graph. They walk it, so they are asked only when values are bad."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from torch import Tensor
+from torch.autograd.graph import GradientEdge
+
+from finitely.torch import private
+from finitely.torch.guard.threads import here
+
+_MASKS = (
+    "WhereBackward",
+    "MaskedFillBackward",
+    "IndexBackward",
+    "MaskedSelectBackward",
+    "NanToNumBackward",
+)
+_FARTHEST_MASK = 4
+
+
+def nodes(roots: Iterable[Any]) -> Iterator[Any]:
+    pending = [root.node if isinstance(root, GradientEdge) else root.grad_fn for root in roots]
+    seen = {None}
+    while pending:
+        if (node := pending.pop()) not in seen:
+            seen.add(node)
+            pending += [following for following, _ in node.next_functions]
+            yield node
+
+
+def leaves(roots: Iterable[Any]) -> list[Tensor]:
+    return [node.variable for node in nodes(roots) if hasattr(node, "variable")]
+
+
+def result_was_masked() -> bool:
+    """Whether the forward result of the running node went into `where` or the like soon after."""
+    near = [node for node in nodes(here.roots) if node.name().startswith(_MASKS)]
+    running = private.current_autograd_node()
+    for _ in range(_FARTHEST_MASK):
+        near = list(
+            {following for node in near for following, _ in node.next_functions if following}
+        )
+        if running in near:
+            return True
+    return False

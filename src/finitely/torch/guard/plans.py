@@ -1,0 +1,130 @@
+"""What to do about an op, worked out once from its schema."""
+
+from __future__ import annotations
+
+import enum
+from typing import Any
+
+import torch
+
+from finitely.torch import private
+from finitely.torch.guard import families
+from finitely.tracing.calls import Flow
+
+
+class Kind(enum.Enum):
+    PASS = enum.auto()  # makes no new values
+    FRESH = enum.auto()
+    WRITES = enum.auto()
+    ARRIVES = enum.auto()  # brings in values that no op computed
+    READS = enum.auto()  # hands a number to Python
+    BRANCHES = enum.auto()  # runs functions, as `torch.cond` does
+    SCALER_UPDATE = enum.auto()
+
+
+_KINDS = {
+    **dict.fromkeys((*families.UNINITIALISED, "lift_fresh", "set"), Kind.ARRIVES),
+    **dict.fromkeys(("local_scalar_dense", "item", "is_nonzero"), Kind.READS),
+    **dict.fromkeys(
+        ("unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "unsafe_chunk"), Kind.PASS
+    ),
+    **dict.fromkeys(
+        ("zeros", "ones", "zeros_like", "ones_like", "new_zeros", "new_ones"), Kind.PASS
+    ),
+    "record_stream": Kind.PASS,
+    "amp_update_scale": Kind.SCALER_UPDATE,
+}
+# A collective may still be running when its op returns, so its tensors cannot be read yet.
+_UNSEEN_NAMESPACES = ("profiler", "prim", "c10d", "_c10d_functional", "_c10d_functional_autograd")
+
+
+class Plan:
+    def __init__(self, op: Any) -> None:
+        self.op = op
+        self.run = private.fastest_call(op)
+        self.name: str = op.__name__.partition(".")[0]
+        self.family = families.family_of(self.name)
+        self.is_builtin = op.namespace == "aten"
+        self.is_foreach = self.name.startswith(
+            ("_foreach_", "_amp_foreach_", "_fused_adam", "_fused_sgd", "_fused_adagrad")
+        )
+        self.is_nan_aware = self.family in families.NAN_AWARE
+        if isinstance(op, private.HigherOrderOperator):
+            self.kind, self.flow, self.arguments, self.written = Kind.BRANCHES, Flow.ALL, [], []
+            self.is_loss = self.first_output_only = False
+            return
+        self.arguments = private.schema(op).arguments
+        self.written = self._written()
+        self.is_blind = self.family in families.BLIND and (
+            self.family in ("copy", "fill") or (0, "self") in self.written
+        )
+        self.loses_evidence = self.family in families.LOSES_EVIDENCE and not self.is_foreach
+        self.writes_self_only = self.written == [(0, "self")] and not self.loses_evidence
+        self.is_loss = "backward" not in self.name and any(
+            word in self.name for word in ("loss", "cross_entropy", "kl_div")
+        )
+        # The other outputs are workspaces for backward, full of -Inf or never initialised.
+        self.first_output_only = self.is_loss or (
+            "backward" not in self.name
+            and any(word in self.name for word in ("attention", "rnn_layer", "log_sigmoid"))
+        )
+        self.flow = self._flow()
+        self.kind = self._kind()
+
+    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """The arguments by name, defaults included."""
+        if not self.arguments:
+            return {f"argument {n}": value for n, value in enumerate(args)} | kwargs
+        return {
+            argument.name: args[n]
+            if n < len(args)
+            else kwargs.get(argument.name, argument.default_value)
+            for n, argument in enumerate(self.arguments)
+        }
+
+    def _written(self) -> list[tuple[int, str]]:
+        # Batch norm updates its statistics without declaring it.
+        undeclared = ("running_mean", "running_var") if "backward" not in self.name else ()
+        return [
+            (position, argument.name)
+            for position, argument in enumerate(self.arguments)
+            if (argument.alias_info is not None and argument.alias_info.is_write)
+            or (self.is_builtin and argument.name in undeclared)
+        ]
+
+    def _flow(self) -> Flow:
+        if not self.is_builtin:
+            return Flow.ROWS if self.family in ("softmax", "log_softmax") else Flow.ALL
+        if self.family in ("max", "min") and torch.Tag.pointwise in self.op.tags:
+            return Flow.POINTWISE
+        for flow, names in families.FLOWS.items():
+            if self.family in names:
+                return flow
+        if "scaled_dot_product" in self.name and "backward" not in self.name:
+            return Flow.ATTENTION
+        twin = getattr(torch.ops.aten, self.family, None)  # not every overload has the tag
+        tags = (
+            [tag for name in twin.overloads() for tag in getattr(twin, name).tags] if twin else []
+        )
+        return Flow.POINTWISE if self.is_foreach or torch.Tag.pointwise in tags else Flow.ALL
+
+    def _kind(self) -> Kind:
+        if self.op.namespace in _UNSEEN_NAMESPACES:
+            return Kind.PASS
+        if self.is_builtin and self.family in _KINDS:
+            return _KINDS[self.family]
+        if torch.Tag.inplace_view in self.op.tags:
+            return Kind.PASS
+        if self.written:
+            return Kind.WRITES
+        # Under inference_mode a composite op such as `to` is seen whole. It may or may not copy.
+        is_view = any(argument.alias_info is not None for argument in self.arguments)
+        return Kind.PASS if is_view and not private.is_composite(self.op) else Kind.FRESH
+
+
+# By identity, because an op hashes in Python. A plan keeps its op alive.
+PLANS: dict[int, Plan] = {}
+
+
+def plan_for(op: Any) -> Plan:
+    return PLANS.setdefault(id(op), Plan(op))

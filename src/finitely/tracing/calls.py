@@ -1,0 +1,53 @@
+"""One call of an op, as tracing sees it."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from finitely.tracing.framework import Array, Tensor
+from finitely.tracing.ledger import Stain
+
+
+class Flow(enum.Enum):
+    """Which operand elements an output element depends on."""
+
+    MOVE = enum.auto()  # is a copy of one; `Call.replay` tells which
+    LINEAR = enum.auto()  # is a sum or the largest of some; `Call.replay` tells which
+    POINTWISE = enum.auto()
+    REDUCE = enum.auto()  # those along `Call.axes`, which the output lacks
+    ROWS = enum.auto()  # those along `Call.axes`, which the output keeps
+    MATMUL = enum.auto()  # a row of the operand "left" and a column of "right"
+    ATTENTION = enum.auto()
+    SAMPLES = enum.auto()  # those of its own sample in the first operand, and all others
+    ALL = enum.auto()
+
+
+@dataclass
+class Operand:
+    name: str
+    tensor: Tensor = None
+    number: complex | None = None  # in place of a tensor
+    is_fill: bool = False  # a number that the op writes as it is
+    overwritten: bool = False  # by this op, so `before` is all that is known of its values
+    before: Array | None = None
+    stain: Stain | None = None
+
+
+@dataclass
+class Call:
+    op: str  # as the framework names it
+    family: str  # "log" for `log`, `log_` and `_foreach_log`
+    flow: Flow
+    operands: list[Operand]
+    options: dict[str, Any] = field(default_factory=dict)
+    axes: Sequence[int] | None = None  # None for all
+    # Runs the op again with these arrays for the operands, and returns the given output.
+    replay: Callable[[Sequence[Array], int], Array] | None = None
+    is_loss: bool = False
+    is_differentiable: bool = False
+    # For a backward op: its forward call's saved tensors, and whether a mask hid its result.
+    saved: Callable[[], dict[str, Array]] = dict
+    masked_later: Callable[[], bool] = bool

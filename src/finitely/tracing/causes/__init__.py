@@ -1,0 +1,49 @@
+"""Why an op made a non-finite value.
+
+A cause is a function that takes a `Scene` and returns an `Explanation`, or None if it does not
+fit. To add one, write it beside its kin and put it in `CAUSES`: the first that fits is used.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from finitely.report import words
+from finitely.tracing.causes import arithmetic, gradients, limits, reductions
+from finitely.tracing.causes.scene import Explanation, Scene, largest
+
+CAUSES: tuple[Callable[[Scene], Explanation | None], ...] = (
+    gradients.unselected_branch,
+    gradients.infinite_slope,
+    gradients.optimizer_epsilon,
+    reductions.fully_masked_row,
+    reductions.masked_target,
+    reductions.all_targets_ignored,
+    reductions.empty_reduction,
+    reductions.too_few_samples,
+    reductions.impossible_alignment,
+    arithmetic.log_of_zero,
+    arithmetic.outside_domain,
+    arithmetic.fractional_power,
+    arithmetic.division_by_zero,
+    arithmetic.zero_times_infinity,
+    arithmetic.infinity_minus_infinity,
+    limits.narrowing_cast,
+    limits.overflow,
+)
+
+
+def explain(scene: Scene) -> Explanation:
+    for cause in CAUSES:
+        if explanation := cause(scene):
+            return explanation
+    shown = [
+        f"{operand.name} {'is ' + words.number(met) if met is not None else 'reaches ' + largest(values)}"
+        for operand, values, met in zip(scene.call.operands, scene.operands, scene.met, strict=True)
+        if values is not None
+    ]
+    operands = f" Of its operands, {words.listed(shown)}." if shown else ""
+    op = words.familiar(scene.call.op)
+    return Explanation(
+        "other", f"{op} gave {words.number(scene.outcome)}{scene.extent()}.{operands}"
+    )

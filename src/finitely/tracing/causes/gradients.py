@@ -1,0 +1,104 @@
+"""Causes in the backward pass and in the optimizer."""
+
+from __future__ import annotations
+
+import cmath
+
+import numpy as np
+
+from finitely.report import words
+from finitely.report.finding import Fix
+from finitely.tracing.causes.arithmetic import DOMAINS, clamp_into_domain, offset_divisor
+from finitely.tracing.causes.scene import Explanation, Scene, extent
+
+MASKED_TOO_LATE = (
+    "A mask hides this value in the forward pass, but not in the backward pass, where its "
+    "gradient of 0 times a slope that is not finite is NaN."
+)
+MASK_EARLIER = "Mask or clamp the operand before the op, as well as the result after it."
+
+# Ops whose slope is not finite at some points: the saved operand to look at, and those points.
+_POLES: dict[str, tuple[str, tuple[float, ...]]] = {
+    **dict.fromkeys(("sqrt", "log", "log2", "log10", "pow", "atan2", "angle"), ("self", (0,))),
+    **dict.fromkeys(("acos", "asin", "atanh", "arccos", "arcsin", "erfinv"), ("self", (1, -1))),
+    **dict.fromkeys(("rsqrt", "reciprocal"), ("self", (0,))),
+    **dict.fromkeys(("std", "hypot", "norm"), ("result", (0,))),
+    "acosh": ("self", (1,)),
+    "log1p": ("self", (-1,)),
+    "logit": ("self", (0, 1)),
+    "div": ("other", (0,)),
+}
+_DECOMPOSITIONS = ("svd", "eigh", "eig")
+
+
+def _steadied(scene: Scene, name: str) -> Fix | None:
+    if name in ("sqrt", "pow"):
+        return scene.rewrite(
+            [name], 0, f"{{}} + {scene.epsilon}", f"Keep the operand of {name} above 0."
+        )
+    if name in DOMAINS:
+        return clamp_into_domain(scene, name)
+    return offset_divisor(scene) if name in ("div", "reciprocal") else None
+
+
+def _forward_name(scene: Scene) -> str:
+    return scene.op.rstrip("_").removeprefix("linalg_") if scene.at.phase == "backward" else ""
+
+
+def unselected_branch(scene: Scene) -> Explanation | None:
+    name = _forward_name(scene)
+    if not (name and cmath.isnan(scene.outcome) and 0 in scene.met and scene.call.masked_later()):
+        return None
+    slope = infinite_slope(scene)
+    reason = f"{slope.reason} {MASKED_TOO_LATE}" if slope else MASKED_TOO_LATE
+    fix = _steadied(scene, name)
+    return Explanation("unselected-branch", reason, fix if fix and fix.new else Fix(MASK_EARLIER))
+
+
+def infinite_slope(scene: Scene) -> Explanation | None:
+    name = _forward_name(scene)
+    if name in _DECOMPOSITIONS:
+        reason = (
+            f"The gradient of {name} divides by the gaps between its values, and two are equal."
+        )
+        return Explanation("infinite-slope", reason)
+    if name not in _POLES:
+        return None
+    operand, poles = _POLES[name]
+    saved = scene.call.saved()
+    values = saved.get(operand, saved.get("result") if name == "sqrt" else None)
+    if values is not None:
+        at_pole = np.isin(values.astype(np.result_type(values.dtype, np.float32)), poles)
+        if not at_pole.any():
+            return None
+        pole, where = words.number(float(values[at_pole][0].real)), extent(at_pole)
+    elif 0 in scene.met or scene.call.family in ("rsqrt", "pow", "reciprocal"):
+        pole, where = " and ".join(map(words.number, poles)), scene.extent()
+    else:
+        return None
+    subject = {"self": "operand", "other": "divisor", "result": "result"}[operand]
+    verdict = "is 0 / 0" if name in ("atan2", "angle", "hypot", "std") else "is infinite"
+    reason = f"The slope of {name} {verdict} at {pole}, and the {subject} is {pole}{where}."
+    return Explanation("infinite-slope", reason, _steadied(scene, name))
+
+
+def optimizer_epsilon(scene: Scene) -> Explanation | None:
+    epsilon = scene.call.options.get("eps")
+    if scene.at.phase != "optimizer" or not isinstance(epsilon, float | int):
+        return None
+    divides = scene.call.family in ("addcdiv", "div") and 0 in scene.met[1:]
+    if (
+        not (divides or scene.call.family.startswith("fused"))
+        or scene.result.dtype.type(epsilon) != 0
+    ):
+        return None
+    lost = f"eps={epsilon:g} rounds to 0 in {scene.dtype}" if epsilon else "eps is 0"
+    reason = (
+        f"The update divides by the root of the mean squared gradient plus eps. {lost}, so the "
+        f"divisor is 0 where gradients are small or absent{scene.extent().replace(' in', ':', 1)}."
+    )
+    if scene.dtype == "float16":
+        advice = "Keep the weights in float32 and use autocast, or pass eps=1e-4 to the optimizer."
+    else:
+        advice = "Pass eps=1e-8 to the optimizer."
+    return Explanation("optimizer-epsilon", reason, Fix(advice))

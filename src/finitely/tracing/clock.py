@@ -1,0 +1,53 @@
+"""Counts optimizer steps, skipped ones too."""
+
+from __future__ import annotations
+
+from finitely.tracing.trails import Moment
+
+
+class Clock:
+    def __init__(self) -> None:
+        self.moment = Moment()
+        self.counts_steps = False
+        self.last_clean_step: int | None = None
+        self._has_gradients = False  # a backward pass has run since the last step
+        self._stepped: set[int] = set()  # the optimizers that took the last step
+        self._in_doubt = False
+
+    def backward_ran(self) -> None:
+        self._has_gradients = True
+        self._stepped.clear()
+
+    def step_begins(self, optimizer: object) -> None:
+        """Optimizers that step in turn after one backward pass share a step."""
+        self.counts_steps = True
+        self._in_doubt = False
+        if self._stepped and id(optimizer) not in self._stepped:
+            self.moment = Moment(self.moment.step - 1)
+        self._stepped.add(id(optimizer))
+
+    def step_ends(self, optimizer: object, clean: bool) -> None:
+        if clean:
+            self.last_clean_step = self.moment.step
+        self._stepped.add(id(optimizer))
+        self._advance()
+
+    def scaler_updated(self) -> None:
+        """A scaler that finds an overflow never calls the optimizer."""
+        self.counts_steps = True
+        if self._has_gradients:
+            self._advance()
+
+    def gradients_went_bad(self) -> None:
+        """The script may now skip its step. What follows gets a number that can be put right."""
+        self.moment = Moment(self.moment.step)
+        self._in_doubt = True
+
+    def bad_gradients_cleared(self) -> None:
+        if self._in_doubt:
+            self.moment.step += 1
+            self._in_doubt = self._has_gradients = False
+
+    def _advance(self) -> None:
+        self.moment = Moment(self.moment.step + 1)
+        self._in_doubt = self._has_gradients = False

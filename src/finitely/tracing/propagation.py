@@ -1,0 +1,166 @@
+"""Gives each bad element of an op's output a trail: an operand's, or that of a new birth."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from finitely.kernels.formats import INF, NAN
+from finitely.report import words
+from finitely.tracing.calls import Call, Flow
+from finitely.tracing.flows import reach
+from finitely.tracing.framework import Array
+from finitely.tracing.ledger import Stain, merged
+from finitely.tracing.trails import Birth, Situation, Trail
+
+GiveBirth = Callable[[Array, Sequence[Birth]], Trail]
+
+
+def is_mask(trail: Trail) -> bool:
+    return trail.deliberate and trail.birth.nature == "written"
+
+
+def carried(trail: Trail, call: Call, at: Situation, was_nan: bool, is_nan: bool) -> Trail | None:
+    """The trail of an element that an op made of a bad one. None if the op is to blame."""
+    if is_mask(trail) and not was_nan:
+        return None if is_nan or call.is_loss else trail
+    if trail.deliberate:
+        if call.flow is Flow.MOVE:
+            return trail
+        trail = replace(trail, deliberate=False)
+    if at.phase == "backward" != trail.phase:
+        trail = trail.after("spread", at, "into the gradients")
+    elif trail.phase == "backward" != at.phase:  # as through clip_grad_norm_
+        at = replace(at, op=at.site.entry or at.op) if at.phase == "forward" else at
+        trail = trail.after("spread", at, "beyond the backward pass")
+    return trail.after("turned", at, "Inf became NaN") if is_nan and not was_nan else trail
+
+
+class Propagation:
+    """The bad operands of one call, ranked: a NaN over any Inf, then by the weight of the trail."""
+
+    def __init__(self, call: Call, at: Situation) -> None:
+        self.call, self.at = call, at
+        self.stains = {n: op.stain for n, op in enumerate(call.operands) if op.stain is not None}
+        trails = merged([trail for stain in self.stains.values() for trail in stain.trails])
+        self.trails = sorted(trails.values(), key=lambda trail: trail.weight)
+        self.kinds = 0
+        for stain in self.stains.values():
+            self.kinds |= stain.kinds or NAN
+        if not self.kinds & NAN and all(map(is_mask, self.trails)):
+            self.trails = self.trails[-1:]  # masks are too common to be worth telling apart
+
+    @cached_property
+    def marks(self) -> dict[int, Array]:
+        count = len(self.trails)
+        dtype = np.min_scalar_type(2 * count)
+        rank = {trail.key: n for n, trail in enumerate(self.trails, 1)}
+        marks = {}
+        for position, stain in self.stains.items():
+            table = np.array([0, *(rank.get(trail.key, 1) for trail in stain.trails)], dtype)
+            mark = stain.bad * table[1 if stain.labels is None else stain.labels]
+            if stain.kinds & NAN or not stain.kinds:
+                mark = mark + stain.nan * dtype.type(count)
+            marks[position] = np.asarray(mark)
+        return marks
+
+    def into_floats(self, result: Stain, output: int, give_birth: GiveBirth) -> Stain:
+        """Label `result`, whose bad elements are known from their values."""
+        if not self.stains:
+            return replace(result, trails=[give_birth(result.bad, ())])
+        if self._only_moves(result):
+            trail = carried(self.trails[0], self.call, self.at, was_nan=True, is_nan=True)
+            return replace(result, trails=[trail or self.trails[0]])
+        reached = self._reached(result, output)
+        if result.kinds & NAN and result.kinds & INF:
+            groups = [(True, result.nan), (False, result.bad & ~result.nan)]
+        else:
+            groups = [(result.kinds == NAN, result.bad)]
+        parts: list[tuple[Trail, Array]] = []
+        born, parents = [], []
+        for is_nan, group in groups:
+            for mark in range(int(reached.max()) + 1):
+                if not (here := reached == mark).any() or not (here := here & group).any():
+                    continue
+                if mark and (trail := self._follow(mark, is_nan, here)):
+                    parts.append((trail, here))
+                else:
+                    born.append(here)
+                    parents += [self._source(mark).birth] if mark else []
+        if born:
+            mask = np.logical_or.reduce(born)
+            parts.append((give_birth(mask, parents[-1:]), mask))
+        return _labelled(result, parts)
+
+    def into_integers(self, values: Array, output: int, from_nan_only: bool) -> Stain | None:
+        """The elements of an integer result that bad values decided."""
+        reached = np.broadcast_to(reach(self.call, self.marks, output, values.shape), values.shape)
+        parts = []
+        for mark in np.flatnonzero(np.bincount(reached.ravel())):
+            if mark > (len(self.trails) if from_nan_only else 0):
+                trail = self._source(int(mark))
+                if any(stain.kinds for stain in self.stains.values()):
+                    trail = trail.after("turned", self.at, "into an integer")
+                parts.append((trail, reached == mark))
+        return _labelled(Stain(values, 0, []), parts) if parts else None
+
+    def _source(self, mark: int) -> Trail:
+        return self.trails[(mark - 1) % len(self.trails)]
+
+    def _only_moves(self, result: Stain) -> bool:
+        """A copy without a cast makes nothing new, so one trail in is one trail out."""
+        return (
+            self.call.flow is Flow.MOVE
+            and len(self.trails) == 1
+            and all(
+                stain.values.dtype == result.values.dtype or not stain.values.ndim
+                for stain in self.stains.values()
+            )
+        )
+
+    def _reached(self, result: Stain, output: int) -> Array:
+        shape = result.values.shape
+        reached = reach(self.call, self.marks, output, shape)
+        if self.call.flow in (Flow.ROWS, Flow.ALL) and result.kinds & INF:
+            # An Inf that stays in its place, as in log_softmax, is the same Inf.
+            for mark in self.marks.values():
+                if mark.shape == shape and len(self.trails) > 1:
+                    reached = np.where((mark != 0) & ~result.nan, mark, reached)
+        return reached
+
+    def _follow(self, mark: int, is_nan: bool, here: Array) -> Trail | None:
+        source, was_nan = self._source(mark), mark > len(self.trails)
+        other = self._other_parent(source, here) if is_nan and source.met is None else None
+        if other is not None and not is_mask(source):
+            detail = f"met {other.details.values} from {words.familiar(other.details.op)}"
+            return replace(source.after("met", self.at, detail), met=other, deliberate=False)
+        return carried(source, self.call, self.at, was_nan, is_nan)
+
+    def _other_parent(self, source: Trail, here: Array) -> Birth | None:
+        """A bad value from another line that the first of these elements also came of."""
+        if self.call.flow is not Flow.POINTWISE or len(self.trails) < 2:
+            return None
+        first = np.unravel_index(np.argmax(here), here.shape)
+        for mark in self.marks.values():
+            if mark.ndim <= here.ndim and (level := int(np.broadcast_to(mark, here.shape)[first])):
+                birth = self._source(level).birth
+                if (
+                    birth.key != source.birth.key
+                    and birth.details.phase == source.birth.details.phase
+                ):
+                    return birth
+        return None
+
+
+def _labelled(result: Stain, parts: Sequence[tuple[Trail, Array]]) -> Stain:
+    trails = merged([trail for trail, _ in parts])
+    if len(trails) == 1 and result.kinds:
+        return replace(result, trails=list(trails.values()))
+    position = {key: label for label, key in enumerate(trails, 1)}
+    labels = np.zeros(result.values.shape, np.min_scalar_type(len(trails)))
+    for trail, mask in parts:
+        labels[mask] = position[trail.key]
+    return replace(result, trails=list(trails.values()), labels=labels)

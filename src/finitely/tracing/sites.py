@@ -1,0 +1,150 @@
+"""Where a call came from: the user's line, and the library line beneath it."""
+
+from __future__ import annotations
+
+import itertools
+import linecache
+import os
+import sysconfig
+from collections.abc import Iterator
+from types import CodeType, FrameType
+from typing import NamedTuple
+
+from finitely.report.finding import Place
+
+# What a file is to a report. Plumbing only passes a call along, so its lines are never shown.
+USER, LIBRARY, FRAMEWORK, PLUMBING = range(4)
+
+OWN_FILES = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_PYTHON = tuple(sysconfig.get_path(name) + os.sep for name in ("stdlib", "scripts"))
+_INSTALLED = tuple(f"{os.sep}{name}{os.sep}" for name in ("site-packages", "dist-packages"))
+_DECORATORS = ("wrap", "decorate")
+_GENERATED = ("<frozen", "<eval_with_key>")
+
+
+class Roles(dict[str, int]):
+    """The role of each file, worked out once."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._declared: dict[str, int] = {OWN_FILES: PLUMBING}
+
+    def declare(self, prefix: str, role: int) -> None:
+        if self._declared.get(prefix) != role:
+            self._declared[prefix] = role
+            self.clear()
+
+    def __missing__(self, file: str) -> int:
+        if prefixes := [prefix for prefix in self._declared if file.startswith(prefix)]:
+            role = self._declared[max(prefixes, key=len)]
+        elif any(folder in file for folder in _INSTALLED):
+            role = LIBRARY
+        else:
+            role = PLUMBING if file.startswith(_PYTHON + _GENERATED) else USER
+        self[file] = role
+        return role
+
+
+roles = Roles()
+
+
+class Spot(NamedTuple):
+    """One instruction. Its line is looked up only if a report needs it."""
+
+    code: CodeType
+    offset: int
+
+    def span(self) -> tuple[int | None, ...]:
+        """First line, last line, first column, last column."""
+        return next(itertools.islice(self.code.co_positions(), max(self.offset, 0) // 2, None))
+
+    def place(self) -> Place:
+        file, line = self.code.co_filename, self.span()[0] or self.code.co_firstlineno
+        source = linecache.getline(file, line).strip()
+        return Place(os.path.abspath(file) if os.path.exists(file) else file, line, source)
+
+    def __reduce__(self) -> tuple[type, tuple[Place]]:
+        return _SentSpot, (self.place(),)
+
+
+class _SentSpot(NamedTuple):
+    """Stands for a spot in another process, to which code objects cannot go."""
+
+    known: Place
+
+    def place(self) -> Place:
+        return self.known
+
+
+class Site(NamedTuple):
+    user: Spot | None = None
+    inner: Spot | None = None
+    entry: str = ""  # the library function that the user's line called
+
+    def place(self) -> Place:
+        spot = self.user or self.inner
+        return spot.place() if spot else Place()
+
+
+def key_frames(
+    frame: FrameType | None, stop: FrameType | None = None
+) -> tuple[FrameType | None, FrameType | None, FrameType | None]:
+    """The innermost user frame, the most telling frame beneath it, and the one it called."""
+    inner = entry = None
+    inner_role = PLUMBING
+    while frame is not None and frame is not stop:
+        role = roles[frame.f_code.co_filename]
+        if role == USER:
+            return frame, inner, entry
+        if role != PLUMBING:
+            if not any(word in frame.f_code.co_name for word in _DECORATORS):
+                entry = frame
+            if role < inner_role:
+                inner, inner_role = frame, role
+        frame = frame.f_back
+    return None, inner, entry
+
+
+def site_of(frame: FrameType | None, stop: FrameType | None = None) -> Site:
+    user, inner, entry = key_frames(frame, stop)
+    return Site(
+        user and Spot(user.f_code, user.f_lasti),
+        inner and Spot(inner.f_code, inner.f_lasti),
+        entry.f_code.co_name if entry else "",
+    )
+
+
+def frames_from(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def variable_name(value: object, frame: FrameType | None) -> str:
+    """What the user's code calls `value`. The outermost name is the one they know best."""
+    users = [f for f in frames_from(frame) if roles[f.f_code.co_filename] == USER]
+    for user in reversed(users):
+        variables = user.f_locals
+        for scope in (variables, getattr(variables.get("self"), "__dict__", {}), user.f_globals):
+            for name, candidate in list(scope.items()):
+                if candidate is value and name != "self" and not name.startswith("_"):
+                    return name
+    return ""
+
+
+def hide_own_frames(error: BaseException | None, seen: set[int] | None = None) -> None:
+    """Cut finitely out of a traceback, so that it reads as it would without the guard."""
+    seen = set() if seen is None else seen
+    if error is None or id(error) in seen:
+        return
+    seen.add(id(error))
+    kept, entry = [], error.__traceback__
+    while entry is not None:
+        if not entry.tb_frame.f_code.co_filename.startswith(OWN_FILES):
+            kept.append(entry)
+        entry = entry.tb_next
+    for entry, following in zip(kept, [*kept[1:], None], strict=False):
+        entry.tb_next = following
+    error.__traceback__ = kept[0] if kept else None
+    for other in (error.__cause__, error.__context__):
+        hide_own_frames(other, seen)

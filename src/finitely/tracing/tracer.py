@@ -1,0 +1,255 @@
+"""Follows non-finite values through ops, element by element."""
+
+from __future__ import annotations
+
+import cmath
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from finitely.kernels.formats import NAN, NEG_INF, POS_INF
+from finitely.report import words
+from finitely.report.finding import Origin
+from finitely.tracing import expressions
+from finitely.tracing.calls import Call, Flow, Operand
+from finitely.tracing.causes import explain
+from finitely.tracing.causes.arrivals import explain_arrival
+from finitely.tracing.causes.scene import Explanation, Scene
+from finitely.tracing.clock import Clock
+from finitely.tracing.framework import Array, Framework, Tensor
+from finitely.tracing.ledger import Ledger, Shadow, Stain
+from finitely.tracing.propagation import Propagation
+from finitely.tracing.settings import Settings
+from finitely.tracing.trails import Birth, Situation, Trail
+
+_LITERAL = re.compile(r"(?<![a-z])(nan|inf|infinity)(?![a-z])", re.IGNORECASE)
+
+
+def kind_of(number: complex) -> int:
+    if cmath.isfinite(number):
+        return 0
+    return NAN if cmath.isnan(number) else NEG_INF if number == -cmath.inf else POS_INF
+
+
+class Tracer:
+    def __init__(self, framework: Framework, settings: Settings, clock: Clock) -> None:
+        self.framework, self.settings, self.clock = framework, settings, clock
+        self.ledger = Ledger()
+        self.accidents = 0  # goes up whenever a value that nobody meant is recorded
+        self.on_birth: Callable[[Birth], None] = lambda birth: None
+        self._departed: dict[tuple[str, int], Trail] = {}
+
+    def situation(self, op: str) -> Situation:
+        return self.framework.situation(op, self.clock.moment)
+
+    def shadow(self, tensor: Tensor) -> Shadow | None:
+        return self.ledger.shadows.get(self.framework.key(tensor))
+
+    def look(
+        self, tensor: Tensor, at: Situation | str, name: str = "", is_state: bool = False
+    ) -> Stain | None:
+        """The bad elements of a tensor. Those with no history are recorded as first seen `at`."""
+        framework = self.framework
+        is_float = framework.is_float(tensor)
+        kinds = framework.kinds(tensor) if is_float else 0
+        if not kinds and (is_float or self.shadow(tensor) is None):
+            return None
+        region = framework.region(tensor)
+        shadow = self.ledger.find(region)
+        stain = Stain(framework.values(tensor), kinds, [])
+        if shadow is not None and not shadow.tested and bool(shadow.kinds) == is_float:
+            stain.trails, stain.labels = shadow.trails, shadow.labels_of(region)
+            for moment in (trail.birth.moment for trail in shadow.trails):
+                if moment.pending and not self.clock.moment.pending:
+                    moment.step, moment.pending = self.clock.moment.step, False
+        if not is_float:
+            return stain if stain.trails and stain.bad.any() else None
+        if shadow is None or not stain.trails or kinds & ~shadow.kinds:
+            stain.trails, stain.labels = [], None
+        elif stain.labels is None or stain.labels[stain.bad].all():
+            return stain
+        return self._first_seen(
+            tensor, stain, self.situation(at) if isinstance(at, str) else at, name, is_state
+        )
+
+    def trace(self, call: Call, outputs: Sequence[Tensor | None]) -> list[Stain | None]:
+        """Record the outputs of a call that met or made bad values."""
+        at = self.situation(call.op)
+        for operand in call.operands:
+            if operand.tensor is None:
+                operand.stain = self._number(operand, at)
+            elif not operand.overwritten:
+                operand.stain = self.look(operand.tensor, at)
+        propagation = Propagation(call, at)
+        return [
+            None if tensor is None else self._trace_output(propagation, tensor, position)
+            for position, tensor in enumerate(outputs)
+        ]
+
+    def record(self, tensor: Tensor, stain: Stain) -> Stain:
+        self.accidents += not all(trail.deliberate for trail in stain.trails)
+        self.ledger.write(self.framework.region(tensor), stain)
+        return stain
+
+    def record_test(self, tensor: Tensor, trail: Trail) -> None:
+        """`tensor` holds the outcome of a test, such as `isnan`, on a value with this trail."""
+        region = self.framework.region(tensor)
+        self.ledger.keep(region, Shadow([trail], 0, region.itemsize, tested=True))
+
+    def arrive(self, tensor: Tensor, op: str, nature: str, way: str = "") -> Stain | None:
+        """Record a tensor that was filled from outside. It may be back from Python by `way`."""
+        if not (kinds := self.framework.kinds(tensor)):
+            return None
+        at = self.situation(op)
+        stain = Stain(self.framework.values(tensor), kinds, [])
+        if way in ("item", "tolist") and _spells_a_literal(at):
+            nature = "written"
+        elif trail := self._returning(way, kinds, at):
+            return self.record(tensor, replace(stain, trails=[trail]))
+        elif way in ("item", "tolist") and not kinds & NAN:
+            nature = "written"
+        return self.record(tensor, replace(stain, trails=[self._arrival(nature, at, stain)]))
+
+    def depart(self, stain: Stain, way: str) -> None:
+        """These values leave for Python, where they cannot be followed."""
+        for kind in (NAN, POS_INF, NEG_INF):
+            if stain.kinds & kind:
+                mask = stain.nan if kind == NAN else stain.bad & ~stain.nan
+                if trails := stain.present(mask):
+                    trail = max(trails, key=lambda trail: trail.weight)
+                    if not trail.deliberate:
+                        trail = trail.after("left", self.situation(way), "for Python")
+                    self._departed[way, kind] = trail
+
+    def begin(
+        self,
+        nature: str,
+        at: Situation,
+        values: str,
+        explanation: Explanation,
+        parents: Sequence[Birth] = (),
+    ) -> Trail:
+        place, scope = at.site.place(), at.scope
+        is_root = scope is not None and not scope.path
+        origin = Origin(
+            file=place.file,
+            line=place.line,
+            op=at.op,
+            phase=at.phase if nature in ("computed", "written") else "input",
+            module="" if scope is None else scope.path or scope.kind,
+            step=at.moment.step,
+            rank=self.framework.rank(),
+            source=place.source,
+            model="" if scope is None or is_root else scope.model,
+            inner=at.site.inner.place() if at.site.user and at.site.inner else None,
+            nature=nature,
+            values=values,
+            cause=explanation.cause,
+            reason=explanation.reason,
+        )
+        chosen = self.settings.chooses(at)
+        birth = Birth(
+            origin, at.moment, explanation.fix, explanation.safe_rewrite, tuple(parents), chosen
+        )
+        self.on_birth(birth)
+        return Trail(birth, origin.phase, deliberate=nature in ("written", "uninitialised"))
+
+    def _trace_output(
+        self, propagation: Propagation, tensor: Tensor, position: int
+    ) -> Stain | None:
+        framework, call = self.framework, propagation.call
+        if framework.is_float(tensor):
+            if not (kinds := framework.kinds(tensor)):
+                return None
+            result = Stain(framework.values(tensor), kinds, [])
+
+            def give_birth(born: Array, parents: Sequence[Birth]) -> Trail:
+                return self._birth(call, propagation.at, result, born, parents)
+
+            return self.record(tensor, propagation.into_floats(result, position, give_birth))
+        values, stain = framework.values(tensor), None
+        if propagation.stains:
+            chooses = call.flow not in (Flow.MOVE, Flow.POINTWISE)  # as argmax does; -Inf may lose
+            stain = propagation.into_integers(values, position, from_nan_only=chooses)
+        if stain is None and (shadow := self.shadow(tensor)):  # overwritten with good integers
+            self.record(
+                tensor, Stain(values, 0, shadow.trails[:1], np.zeros(values.shape, np.uint8))
+            )
+        return stain and self.record(tensor, stain)
+
+    def _birth(
+        self, call: Call, at: Situation, result: Stain, born: Array, parents: Sequence[Birth]
+    ) -> Trail:
+        operands = [self._values(operand) for operand in call.operands]
+        if _makes_a_mask(call, operands, result):
+            return self._arrival("written", at, result)
+        born_nan = born & result.nan
+        nan = int(np.count_nonzero(born_nan))
+        scene = Scene(call, at, operands, result.values, born_nan if nan else born, parents)
+        infinity = words.kinds(result.kinds & ~NAN)
+        counts = ((nan, "NaN"), (int(np.count_nonzero(born)) - nan, infinity))
+        values = " and ".join(f"{count:,} {name}" for count, name in counts if count)
+        return self.begin("computed", at, values, explain(scene), parents)
+
+    def _values(self, operand: Operand) -> Array | None:
+        if operand.tensor is None:
+            return np.asarray(operand.number)
+        return operand.before if operand.overwritten else self.framework.values(operand.tensor)
+
+    def _arrival(self, nature: str, at: Situation, stain: Stain, name: str = "") -> Trail:
+        explanation = explain_arrival(nature, at, stain, name)
+        return self.begin(nature, at, words.kinds(stain.kinds), explanation)
+
+    def _first_seen(
+        self, tensor: Tensor, stain: Stain, at: Situation, name: str, is_state: bool
+    ) -> Stain:
+        finite = stain.values[~stain.bad] if stain.kinds == NEG_INF else None
+        is_mask = finite is not None and (is_state or not finite.any())
+        trail = self._arrival("written" if is_mask else "unseen", at, stain, name)
+        if stain.labels is None:
+            return self.record(tensor, replace(stain, trails=[trail]))
+        labels = np.where(stain.labels == 0, np.uint8(len(stain.trails) + 1), stain.labels)
+        return self.record(tensor, replace(stain, trails=[*stain.trails, trail], labels=labels))
+
+    def _number(self, operand: Operand, at: Situation) -> Stain | None:
+        if operand.number is None or not (kind := kind_of(operand.number)):
+            return None
+        stain = Stain(np.asarray(operand.number), kind, [])
+        if operand.is_fill or _spells_a_literal(at):
+            trail = self._arrival("written", at, stain)
+        elif not (trail := self._returning("item", kind, at)):
+            reason = f"A Python number that is {words.kinds(kind)} is an operand here."
+            nature = "input" if kind == NAN else "written"
+            trail = self.begin(nature, at, words.kinds(kind), Explanation("bad-input", reason))
+        return replace(stain, trails=[trail])
+
+    def _returning(self, way: str, kinds: int, at: Situation) -> Trail | None:
+        for kind in (NAN, POS_INF, NEG_INF):
+            if kinds & kind and (trail := self._departed.get((way, kind))):
+                detail = f"a guess: the last {words.kinds(kind)} that left by {way}"
+                return trail if trail.deliberate else trail.after("returned", at, detail)
+        return None
+
+
+def _spells_a_literal(at: Situation) -> bool:
+    """Whether the calling expression has `inf` or `nan` in it."""
+    return _LITERAL.search(expressions.source_at(at.site.inner or at.site.user)) is not None
+
+
+def _makes_a_mask(call: Call, operands: Sequence[Array | None], result: Stain) -> bool:
+    """`keep.log()` and a float32 minimum cast down are ways to write -Inf."""
+    if result.kinds != NEG_INF or not operands or (values := operands[-1]) is None:
+        return False
+    if call.family == "log":
+        return (
+            not call.is_differentiable
+            and values.size > 1
+            and bool(((values == 0) | (values == 1)).all())
+        )
+    return (
+        call.flow is Flow.MOVE
+        and values.shape == result.values.shape
+        and bool(((values <= -1e9) | (values == 0)).all())
+    )

@@ -1,0 +1,105 @@
+"""The history of a non-finite value: its birth, and what has happened to it since."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from finitely.report.finding import Fix, Link, Origin, Place
+from finitely.tracing.sites import Site
+
+MOST_HOPS = 6
+
+
+@dataclass
+class Moment:
+    """A step number, shared so that it can be put right when a step proves to have been skipped."""
+
+    step: int = 0
+    pending: bool = False  # in a data worker, which cannot know what step will use its batch
+
+
+class Scope(NamedTuple):
+    """A running module, within the modules that called it."""
+
+    path: str
+    kind: str
+    model: str
+    outer: Scope | None
+
+
+@dataclass(frozen=True)
+class Situation:
+    """Where and when an op runs. In a backward pass, `site`, `scope` and `op` are the forward's."""
+
+    op: str
+    site: Site
+    scope: Scope | None
+    phase: str
+    moment: Moment
+
+
+@dataclass(eq=False)
+class Birth:
+    details: Origin
+    moment: Moment
+    fix: Fix | None = None
+    safe_rewrite: Fix | None = None  # keeps the op finite, at the price of changing its operand
+    parents: tuple[Birth, ...] = ()
+    chosen: bool = True  # passes the guard's `ops`, `modules` and `ignore`
+    expected: bool = False  # a NaN-aware reduction has used it
+    time: int = field(default_factory=time.time_ns)
+
+    @property
+    def nature(self) -> str:
+        return self.details.nature
+
+    @property
+    def key(self) -> tuple[str, int, str, str]:
+        """What repeated births have in common."""
+        return self.details.file, self.details.line, self.details.op, self.details.phase
+
+    def origin(self) -> Origin:
+        return replace(self.details, step=self.moment.step)
+
+
+class Hop(NamedTuple):
+    event: str
+    op: str
+    place: Place
+    moment: Moment
+    detail: str
+
+    def link(self) -> Link:
+        file, line = self.place.file, self.place.line
+        return Link(self.event, self.op, file, line, self.moment.step, self.detail)
+
+
+@dataclass(frozen=True, eq=False)
+class Trail:
+    birth: Birth
+    phase: str  # in which the value was last seen
+    deliberate: bool = False  # still the mask or marker that someone meant it to be
+    returned_by: str = ""  # the model or loss whose result it is
+    hops: tuple[Hop, ...] = ()
+    met: Birth | None = None
+
+    @property
+    def key(self) -> tuple[object, ...]:
+        """Trails with one key need not be told apart."""
+        return self.birth, self.deliberate, self.returned_by
+
+    @property
+    def weight(self) -> tuple[object, ...]:
+        """Of several trails that could explain a value, the heaviest does."""
+        # An accident began with the oldest value; of masks, the newest is nearest the trouble.
+        age = self.birth.time if self.deliberate else -self.birth.time
+        return self.birth.chosen, not self.deliberate, bool(self.returned_by), age, len(self.hops)
+
+    def after(self, event: str, at: Situation, detail: str) -> Trail:
+        """This trail with one more hop, which replaces an earlier one of its kind on that line."""
+        op = f"{at.op} backward" if at.phase == "backward" else at.op
+        hop = Hop(event, op, at.site.place(), at.moment, detail)
+        others = [old for old in self.hops if (old.event, old.place) != (event, hop.place)]
+        return replace(self, phase=at.phase, hops=(*others[: MOST_HOPS - 1], hop))
