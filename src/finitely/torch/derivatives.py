@@ -22,8 +22,7 @@ def _wide(x: Tensor) -> Tensor:
 
 
 class _Rule(torch.autograd.Function):
-    """The formulas are registered on the operator too. `torch.func` and forward mode need the
-    class itself, which is slower to call and which `torch.compile` cannot trace."""
+    """The derivatives of one operator, in the form that `torch.func` and forward mode need."""
 
     generate_vmap_rule = True
 
@@ -182,30 +181,47 @@ class _CrossEntropy(_Rule):
         return loss, lse, None
 
 
-_SOFTMAX = {log: _softmax_rule(log) for log in (False, True)}
+class _Differentiable:
+    """An operator with its rule, applied in the cheapest way that serves the caller."""
 
-for _operator, _rule in (
-    (operators.SOFTMAX[False], _SOFTMAX[False]),
-    (operators.SOFTMAX[True], _SOFTMAX[True]),
-    (operators.logsumexp, _LogSumExp),
-    (operators.cross_entropy, _CrossEntropy),
-):
-    torch.library.register_autograd(
-        _operator, _rule.backward, setup_context=_rule.setup_context, lib=operators.library
-    )
+    def __init__(self, operator: operators.Operator, rule: type[_Rule]) -> None:
+        torch.library.register_autograd(
+            operator.registered, rule.backward, setup_context=rule.setup_context, lib=operators.library
+        )
+
+        def forward(ctx: Any, *inputs: Any) -> Any:
+            output = operator.kernel(*inputs)
+            rule.setup_context(ctx, inputs, output)
+            return output
+
+        # With a separate `setup_context`, torch inspects the signature on every call.
+        methods = {"forward": staticmethod(forward), "backward": staticmethod(rule.backward)}
+        self._eager: Any = type(operator.registered.name(), (torch.autograd.Function,), methods)
+        self._operator, self._rule = operator, rule
+
+    def __call__(self, *inputs: Any) -> Any:
+        if private.is_transforming():
+            return self._rule.apply(*inputs)
+        if torch.compiler.is_compiling() or not private.dispatcher_is_idle(inputs):
+            return self._operator.registered(*inputs)
+        if torch.is_grad_enabled() and any([getattr(x, "requires_grad", False) for x in inputs]):
+            return self._eager.apply(*inputs)
+        return self._operator.kernel(*inputs)
+
+
+_SOFTMAX = {log: _Differentiable(operators.SOFTMAX[log], _softmax_rule(log)) for log in (False, True)}
+_LOGSUMEXP = _Differentiable(operators.logsumexp, _LogSumExp)
+_CROSS_ENTROPY = _Differentiable(operators.cross_entropy, _CrossEntropy)
 
 
 def softmax(x: Tensor, axis: int, log: bool) -> Tensor:
-    call = _SOFTMAX[log].apply if private.is_transforming() else operators.SOFTMAX[log]
-    return call(x, axis)  # type: ignore[no-any-return]
+    return _SOFTMAX[log](x, axis)  # type: ignore[no-any-return]
 
 
 def logsumexp(x: Tensor, axis: int) -> Tensor:
-    call = _LogSumExp.apply if private.is_transforming() else operators.logsumexp
-    return call(x, axis)[0]  # type: ignore[no-any-return]
+    return _LOGSUMEXP(x, axis)[0]  # type: ignore[no-any-return]
 
 
 def cross_entropy(*arguments: Any) -> tuple[Tensor, Tensor]:
     """Each row's loss and logsumexp."""
-    call = _CrossEntropy.apply if private.is_transforming() else operators.cross_entropy
-    return call(*arguments)[:2]  # type: ignore[no-any-return]
+    return _CROSS_ENTROPY(*arguments)[:2]  # type: ignore[no-any-return]

@@ -14,7 +14,7 @@ from torch import Tensor
 from finitely.arguments import overlap_error, without_axis
 from finitely.kernels.backends import STATISTICS, Backend, Layout, Objective, select
 from finitely.numpy.views import view_of
-from finitely.torch import buffers
+from finitely.torch import buffers, private
 from finitely.torch.buffers import working_type
 
 # `torch.library.custom_op` would import the compiler on its first call, which takes seconds.
@@ -39,19 +39,33 @@ def _share_threads() -> None:
     share_threads()
 
 
+class Operator:
+    """Calls its kernel directly when the dispatcher has nothing to add, which saves 15 µs."""
+
+    def __init__(self, registered: Any, kernel: Callable[..., Any]) -> None:
+        self.registered = registered
+        self.kernel = kernel
+
+    def __call__(self, *arguments: Any) -> Any:
+        """Not differentiable: `finitely.torch.derivatives` wraps it."""
+        if not torch.compiler.is_compiling() and private.dispatcher_is_idle(arguments):
+            return self.kernel(*arguments)
+        return self.registered(*arguments)
+
+
 def _define(
     schema: str, real: Callable[..., Any], fake: Callable[..., Any], vmap: Any = None
-) -> Any:
+) -> Operator:
     name = library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     library.impl(name, real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"finitely::{name}", fake, lib=library)
     if vmap is not None:
         torch.library.register_vmap(f"finitely::{name}", vmap, lib=library)
-    return getattr(torch.ops.finitely, name).default
+    return Operator(getattr(torch.ops.finitely, name).default, real)
 
 
 def _like(x: Tensor) -> Tensor:
-    return buffers.empty(x, x.shape, x.dtype)
+    return buffers.empty(x, tuple(x.shape), x.dtype)
 
 
 def _contiguous(x: Tensor) -> Tensor:
@@ -160,12 +174,12 @@ def _batch_first(info: Any, tensor: Tensor, dim: int | None) -> Tensor:
 
 def _softmax_vmap(log: bool, info: Any, dims: Any, x: Tensor, axis: int) -> Any:
     x = _batch_first(info, x, dims[0])
-    return SOFTMAX[log](x if x.dim() > 1 else x[:, None], axis + 1).view(x.shape), 0
+    return SOFTMAX[log].registered(x if x.dim() > 1 else x[:, None], axis + 1).view(x.shape), 0
 
 
 def _logsumexp_vmap(info: Any, dims: Any, x: Tensor, axis: int) -> Any:
     x = _batch_first(info, x, dims[0])
-    return logsumexp(x if x.dim() > 1 else x[:, None], axis + 1), (0, 1)
+    return logsumexp.registered(x if x.dim() > 1 else x[:, None], axis + 1), (0, 1)
 
 
 def _cross_entropy_vmap(
@@ -173,9 +187,9 @@ def _cross_entropy_vmap(
 ) -> Any:
     logits, target = _batch_first(info, logits, dims[0]), _batch_first(info, target, dims[1])
     if dims[2] is None:
-        return cross_entropy(logits, target, weight, axis + 1, *options), (0, 0, 1)
+        return cross_entropy.registered(logits, target, weight, axis + 1, *options), (0, 0, 1)
     samples = zip(logits, target, weight.unbind(dims[2]), strict=True)
-    results = [cross_entropy(*sample, axis, *options) for sample in samples]
+    results = [cross_entropy.registered(*sample, axis, *options) for sample in samples]
     return tuple(map(torch.stack, zip(*results, strict=True))), (0, 0, 0)
 
 

@@ -93,6 +93,15 @@ class Lanes:
             other = self.wrap(constant)
         return other if other.count else other.to(self.element).repeat(self.count)
 
+    def pinned(self, constant: float) -> Lanes:
+        """A constant that stays in a register. In JIT code LLVM reloads others in every loop."""
+        bits = self.wrap(ir.Constant(self.element, constant))
+        with self.builder.goto_entry_block():
+            word = bits.bits().value
+            identity = ir.FunctionType(word.type, [word.type])
+            hidden = self.wrap(self.builder.asm(identity, "", "=r,0", [word], side_effect=False))
+            return hidden.view(self.element).repeat(self.count)
+
     def pair(self, other: Lanes | float) -> tuple[Lanes, Lanes]:
         if isinstance(other, Lanes) and other.count > self.count:
             return other.like(self), other

@@ -2,10 +2,10 @@
 
 import math
 
-from finitely.kernels.cpu.exponentials import exp, soft_cap
+from finitely.kernels.cpu.exponentials import exp_factors, soft_cap
 from finitely.kernels.cpu.lanes import Lanes
 from finitely.kernels.cpu.memory import Memory
-from finitely.kernels.cpu.tiles.tile import Function, Operand, PerRow, Tile
+from finitely.kernels.cpu.tiles.tile import Function, Operand, PerRow, Product, Tile
 from finitely.kernels.cpu.vector import maximum
 
 # Terms are added at 2**40 times their size: many subnormal ones can make a normal sum.
@@ -28,11 +28,11 @@ def maximum_and_rest(
     if softcap is not None:
         [top] = tile.compute(lambda top: [soft_cap(top, softcap)[0]], top)
 
-    def terms(x: Lanes, top: Lanes, *others: Lanes | None) -> list[Lanes]:
+    def terms(x: Lanes, top: Lanes, *others: Lanes | None) -> list[Lanes | Product]:
         x, _ = soft_cap(x, softcap)
         tie = x == top
         # The maximum's own 1 stays out of the sum, where it would round the small terms away.
-        own = [tie.where(0.0, exp(x - top, _BOOST)), tie.where(x.like(1.0), 0.0)]
+        own = [Product(~tie, *exp_factors(x - top, _BOOST)), Product(tie, x.like(1.0))]
         return own + more_terms(x - top, *others)
 
     def finish(top: Lanes, boosted: Lanes, ties: Lanes) -> list[Lanes]:

@@ -19,12 +19,14 @@ def softmax_backward(saved: Array, upstream: Array, layout: Layout, log: bool, o
 
 
 def _log_softmax(tile: Tile, x: Memory, out: Memory) -> None:
+    tile.will_write(out)
     top, rest = maximum_and_rest(tile, x)
     [excess] = tile.compute(lambda top, rest: [nan_unless_finite(top, log1p(rest))], top, rest)
     tile.map(out, lambda x, top, excess: (x - top) - excess, x, top, excess)
 
 
 def _softmax(tile: Tile, x: Memory, out: Memory) -> None:
+    tile.will_write(out)
     top, rest = maximum_and_rest(tile, x)
     [scale] = tile.compute(lambda top, rest: [top_probability(top, rest)], top, rest)
     tile.map(out, lambda x, top, scale: exp(x - top) * scale, x, top, scale)
@@ -39,6 +41,7 @@ def _backward_from_result(tile: Tile, y: Memory, upstream: Memory, out: Memory, 
     def gradient(y: Lanes, upstream: Lanes, total: Lanes) -> Lanes:
         return _gradient(exp(y) if log else y, upstream, total, log)
 
+    tile.will_write(out)
     [total] = tile.sums(1, lambda y, upstream: [upstream if log else y * upstream], y, upstream)
     tile.map(out, gradient, y, upstream, total)
 
@@ -54,5 +57,6 @@ def _backward_from_input(tile: Tile, x: Memory, upstream: Memory, out: Memory, l
     def gradient(x: Lanes, upstream: Lanes, top: Lanes, scale: Lanes, total: Lanes) -> Lanes:
         return _gradient(exp(x - top) * scale, upstream, total, log)
 
+    tile.will_write(out)
     top, rest, total = maximum_and_rest(tile, x, None, 1, term, upstream)
     tile.map(out, gradient, x, upstream, top, *tile.compute(normalize, top, rest, total))

@@ -1,6 +1,8 @@
 """Contiguous rows, with vectors along each row."""
 
+import functools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from finitely.kernels.cpu.control import Variable, loop, when
 from finitely.kernels.cpu.lanes import Lanes
@@ -30,6 +32,11 @@ from finitely.kernels.cpu.tiles.tile import (
 
 # So many vectors are added plainly: that costs at most 2e-6 in float32.
 _BLOCK_VECTORS = 64
+# Maxima that are taken side by side, since each must wait for the one before.
+_CHAINS = 4
+
+# For one row: memory that is indexed by class, or a vector that is the same for every class.
+_Sources = list[Memory | Lanes | None]
 
 
 class Along(Tile):
@@ -48,10 +55,11 @@ class Along(Tile):
         # vectors of as many rows as there are lanes are kept, and folded together.
         results = [self.scratch() for _ in range(count)]
         pending = [stack(self.rows, self.working, self.lanes**2) for _ in results]
+        reduce_row = self._sum_row if reduction is SUM else self._reduce_row
         with loop(0, self.rows, self.lanes) as group:
             with loop(0, (self.rows - group).call("smin", self.lanes)) as slot:
-                sources = self._sources(operands, group + slot)
-                vectors = self._reduce_row(reduction, count, terms, sources)
+                row = _Row(reduction, terms, self._sources(operands, group + slot))
+                vectors = reduce_row(row, count, group + slot)
                 for memory, vector in zip(pending, vectors, strict=True):
                     store(memory, slot * self.lanes, vector)
             for result, memory in zip(results, pending, strict=True):
@@ -62,55 +70,58 @@ class Along(Tile):
     def map(self, out: Memory, function: Function, *operands: Operand) -> None:
         with self.each_row() as row:
             sources, target = self._sources(operands, row), advance(out, self.index(row, 0))
-            whole = self._end_of_whole_vectors()
+            whole = self._end_of_whole(self.lanes)
             with loop(self.start, whole, self.lanes) as column:
                 store(target, column, function(*_at(sources, column, None)))
             with when(whole < self.stop):
                 count = self.stop - whole
                 store_some(target, whole, count, function(*_at(sources, whole, count)))
 
-    def _reduce_row(
-        self, reduction: Reduction, count: int, terms: Function, sources: "_Sources"
-    ) -> list[Lanes]:
-        totals, blocks = (
-            [Variable(self.zero.like(reduction.identity)) for _ in range(count)] for _ in range(2)
-        )
-
-        def add(column: Lanes, some: Lanes | None) -> None:
-            for block, term in zip(blocks, terms(*_at(sources, column, some)), strict=True):
-                combined = reduction.combine(block.get(), term)
-                mask = None if some is None else first_lanes(combined, some)
-                block.set(combined if mask is None else mask.where(combined, block.get()))
-
-        whole = self._end_of_whole_vectors()
-        if reduction is SUM:
-            next_tile = self.rows * self.geometry.classes
-            with loop(self.start, whole, _BLOCK_VECTORS * self.lanes) as first:
-                last = (first + _BLOCK_VECTORS * self.lanes).call("smin", whole)
-                with loop(first, last, self.lanes) as column:
-                    add(column, None)
-                    # This pass computes most, so it is the one to hide the next tile's reads in.
-                    for source in sources:
-                        if isinstance(source, Memory):
-                            prefetch(source, column + next_tile)
-                with when(last < whole):
-                    for total, block in zip(totals, blocks, strict=True):
-                        added, lost = add_block(total.get(), block.get())
-                        total.set(added)
-                        block.set(lost)
-        else:
-            with loop(self.start, whole, self.lanes) as column:
-                add(column, None)
+    def _sum_row(self, row: "_Row", count: int, number: Lanes) -> list[Lanes]:
+        totals, blocks = self._accumulators(row, count), self._accumulators(row, count)
+        whole, step = self._end_of_whole(self.lanes), _BLOCK_VECTORS * self.lanes
+        # This pass computes most, so it is the one in which to wait for memory.
+        next_tile = self.rows * self.geometry.classes
+        ahead = [advance(source, next_tile) for source in row.sources if isinstance(source, Memory)]
+        ahead += [advance(out, self.index(number, 0)) for out in self.outputs]
+        with loop(self.start, whole, step) as first:
+            last = (first + step).call("smin", whole)
+            with loop(first, last, self.lanes) as column:
+                row.add(blocks, column)
+                for memory in ahead:
+                    prefetch(memory, column)
+            with when(last < whole):
+                for total, block in zip(totals, blocks, strict=True):
+                    added, lost = add_block(total.get(), block.get())
+                    total.set(added)
+                    block.set(lost)
         with when(whole < self.stop):
-            add(whole, self.stop - whole)
-        if reduction is SUM:
-            return [total.get() + block.get() for total, block in zip(totals, blocks, strict=True)]
-        return [block.get() for block in blocks]
+            row.add(blocks, whole, self.stop - whole)
+        return [total.get() + block.get() for total, block in zip(totals, blocks, strict=True)]
 
-    def _end_of_whole_vectors(self) -> Lanes:
-        return self.start + ((self.stop - self.start) & -self.lanes)
+    def _reduce_row(self, row: "_Row", count: int, _number: Lanes) -> list[Lanes]:
+        """For a reduction that is exact in any order."""
+        chains = [self._accumulators(row, count) for _ in range(_CHAINS)]
+        chained, whole = self._end_of_whole(_CHAINS * self.lanes), self._end_of_whole(self.lanes)
+        with when(self.start < chained):
+            with loop(self.start, chained, _CHAINS * self.lanes) as column:
+                for offset, chain in enumerate(chains):
+                    row.add(chain, column + offset * self.lanes)
+            for parts in zip(*chains, strict=True):
+                parts[0].set(functools.reduce(row.reduction.combine, [p.get() for p in parts]))
+        with loop(chained, whole, self.lanes) as column:
+            row.add(chains[0], column)
+        with when(whole < self.stop):
+            row.add(chains[0], whole, self.stop - whole)
+        return [result.get() for result in chains[0]]
 
-    def _sources(self, operands: Sequence[Operand], row: Lanes) -> "_Sources":
+    def _accumulators(self, row: "_Row", count: int) -> list[Variable]:
+        return [Variable(self.zero.like(row.reduction.identity)) for _ in range(count)]
+
+    def _end_of_whole(self, step: int) -> Lanes:
+        return self.start + ((self.stop - self.start) & -step)
+
+    def _sources(self, operands: Sequence[Operand], row: Lanes) -> _Sources:
         def source(operand: Operand) -> Memory | Lanes | None:
             if isinstance(operand, PerRow):
                 return self.zero.like(read(operand.memory, row))
@@ -121,8 +132,20 @@ class Along(Tile):
         return [source(operand) for operand in operands]
 
 
-# For one row: memory that is indexed by class, or a vector that is the same for every class.
-_Sources = list[Memory | Lanes | None]
+class _Row(NamedTuple):
+    """A row that is being reduced."""
+
+    reduction: Reduction
+    terms: Function
+    sources: _Sources
+
+    def add(self, accumulators: list[Variable], column: Lanes, count: Lanes | None = None) -> None:
+        terms = self.terms(*_at(self.sources, column, count))
+        for accumulator, term in zip(accumulators, terms, strict=True):
+            combined = self.reduction.combine(accumulator.get(), term)
+            if count is not None:
+                combined = first_lanes(combined, count).where(combined, accumulator.get())
+            accumulator.set(combined)
 
 
 def _at(sources: _Sources, column: Lanes, count: Lanes | None) -> list[Lanes | None]:

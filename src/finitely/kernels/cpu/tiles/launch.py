@@ -22,7 +22,7 @@ from finitely.kernels.cpu.vector import formula
 Op = Callable[..., None]
 
 _WIDEST_NARROW_ROW = 8
-_TILE_ELEMENTS = 4096  # with its output, a tile of float32 fills the first-level cache
+_TILE_ELEMENTS = 2048  # in float32, a tile, its output and the next fit the first-level cache
 _FEW_ROWS = 8
 _SHORTEST_SEGMENT = 1 << 15
 _MOST_SEGMENTS = 64
@@ -74,10 +74,6 @@ def _rows_across(layout: Layout) -> int:
     """Wide, for long runs of memory, yet leaving each thread a tile. No result depends on it."""
     parts = max(-(-layout.inner // MOST_ROWS), -(-threads.thread_count() // layout.outer))
     return (-(-layout.inner // parts) + 15) & -16
-
-
-def storage_of(array: Any) -> str:
-    return _dtype_name(array.dtype)
 
 
 @functools.cache

@@ -1,7 +1,6 @@
 """What every tile offers to an op: reduce each row, compute per row, and map every element."""
 
 import math
-import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -43,13 +42,28 @@ class Geometry(NamedTuple):
     tile_rows: Any
 
 
+class Product(NamedTuple):
+    """A term of a sum, left out where `mask` is clear. AVX-512 adds it in one instruction."""
+
+    mask: Lanes
+    value: Lanes
+    factor: Lanes | None = None
+
+
 class Reduction(NamedTuple):
     identity: float
-    combine: Callable[[Lanes, Lanes], Lanes]
+    combine: Callable[[Lanes, Any], Lanes]
+
+
+def _add(total: Lanes, term: Lanes | Product) -> Lanes:
+    if isinstance(term, Lanes):
+        return total + term
+    mask, value, factor = term
+    return mask.where(total + value if factor is None else value.fma(factor, total), total)
 
 
 MAX = Reduction(-math.inf, maximum)
-SUM = Reduction(0.0, operator.add)
+SUM = Reduction(0.0, _add)
 
 
 def add_block(total: Lanes, block: Lanes) -> tuple[Lanes, Lanes]:
@@ -82,6 +96,7 @@ class Tile(ABC):
         self.lanes = self.zero.count
         self.start: Lanes = geometry.start
         self.stop: Lanes = geometry.stop
+        self.outputs: list[Memory] = []
         self._flags = Variable(number.like(0))
 
     @abstractmethod
@@ -96,6 +111,10 @@ class Tile(ABC):
     @abstractmethod
     def map(self, out: Memory, function: Function, *operands: Operand) -> None:
         """Write `function` of the operands to every element of the tile in `out`."""
+
+    def will_write(self, out: Memory) -> None:
+        """Let the passes before `map` bring this tile's part of `out` into the cache."""
+        self.outputs.append(out)
 
     def max(self, x: Memory) -> PerRow:
         """The largest value in each row that is not NaN."""
