@@ -25,7 +25,7 @@ class Scanner(Protocol):
 
 # By the package that defines a base class, so that no framework is imported to ask.
 _SCANNER_MODULES = {
-    ("torch", "Tensor"): "finitely.torch.scans",
+    ("torch", "Tensor"): "finitely.torch.scanner",
     ("numpy", "ndarray"): "finitely.numpy.scans",
     ("numpy", "generic"): "finitely.numpy.scans",
     ("scipy", "_spbase"): "finitely.numpy.scans",

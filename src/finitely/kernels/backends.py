@@ -5,11 +5,15 @@ the caller allocated. It never writes to an input. The *working type* is float64
 and float32 for any other. A per-row array holds `layout.rows` values of the working type.
 """
 
+import functools
 import importlib
+import importlib.util
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, cast
+
+from finitely.summary import Summary
 
 Array = Any
 
@@ -61,6 +65,14 @@ class Objective(NamedTuple):
     softcap: float | None = None
     class_start: int = 0
 
+    @property
+    def has_labels(self) -> bool:
+        return self.target is not None and not self.soft
+
+    def real_classes(self, layout: Layout) -> int:
+        """How many of a row's logits are not padding."""
+        return min(max(self.class_count - self.class_start, 0), layout.classes)
+
 
 class Backend(Protocol):
     """A module with these functions. Any length in a layout may be 0."""
@@ -107,6 +119,22 @@ class Backend(Protocol):
         """
 
 
+class DeviceBackend(Backend, Protocol):
+    """Triton and portable scan too. The arrays are real, not empty, and on one device."""
+
+    def kinds(self, arrays: Sequence[Array]) -> int:
+        """A mask of the kinds of non-finite value in the arrays, of any of `formats.FORMATS`."""
+
+    def log_kinds(self, arrays: Mapping[int, Array], log: Array) -> None:
+        """Set the kinds of `arrays[i]` in the int32 `log[i]`, without waiting for the device."""
+
+    def summarize(self, array: Array) -> Summary:
+        """Of a type of 16 bits or more. `first_bad` is an index into the flattened array."""
+
+
+# ROCm calls itself "cuda" too. "xpu" is torch's name for Intel's GPUs.
+TRITON_DEVICES = ("cuda", "xpu")
+
 _MODULES = {
     "cpu": "finitely.kernels.cpu.backend",
     "triton": "finitely.kernels.triton.backend",
@@ -123,7 +151,23 @@ def select(device: str) -> Backend:
     return _loaded.get(name) or _load(name)
 
 
+def cpu_kernels_chosen() -> bool:
+    return os.environ.get("FINITELY_BACKEND") in (None, "", "cpu")
+
+
+def select_for_scans(device: str) -> DeviceBackend:
+    """For a device other than the CPU, or unless `cpu_kernels_chosen`."""
+    return cast(DeviceBackend, select(device))
+
+
+def portable() -> DeviceBackend:
+    return cast(DeviceBackend, _load("portable"))
+
+
+@functools.cache
 def _default(device: str) -> str:
+    if device in TRITON_DEVICES and importlib.util.find_spec("triton"):
+        return "triton"
     return "cpu" if device == "cpu" else "portable"
 
 

@@ -1,5 +1,8 @@
 """The floating-point formats, by the bit patterns of their non-finite values."""
 
+import functools
+import operator
+from collections.abc import Iterable
 from typing import NamedTuple
 
 NAN = 1
@@ -39,6 +42,10 @@ FORMATS |= {
     "complex32": FORMATS["float16"],
     "bcomplex32": FORMATS["bfloat16"],
 }
+
+
+def union(masks: Iterable[int]) -> int:
+    return functools.reduce(operator.or_, masks, 0)
 
 
 def negated(kinds: int) -> int:

@@ -1,14 +1,14 @@
 """Scans of torch tensors. A dense CPU tensor is read in place, and no torch op is dispatched."""
 
+import ctypes
 import dataclasses
-import itertools
-import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from numpy.typing import NDArray
 
+from finitely.kernels.backends import cpu_kernels_chosen
 from finitely.kernels.cpu.scan import (
     PATTERNS,
     Span,
@@ -17,11 +17,11 @@ from finitely.kernels.cpu.scan import (
     scan_spans,
     strided_span,
 )
-from finitely.kernels.formats import INF, NAN, NEG_INF, NON_FINITE, POS_INF, negated
+from finitely.kernels.formats import INF, NON_FINITE, negated
 from finitely.numpy import scans as numpy_scans
 from finitely.numpy.views import dtype_named, view_of
 from finitely.summary import Summary
-from finitely.torch import private
+from finitely.torch import device_scans, private
 from finitely.torch.threads import share_threads
 
 share_threads()
@@ -54,7 +54,7 @@ def kinds(tensor: torch.Tensor, enough: int = 0) -> int:
 
 def kinds_of_all(tensors: Iterable[torch.Tensor], enough: int = 0) -> int:
     """The kinds in many tensors. Those in CPU memory are scanned in one launch."""
-    found, spans, alive = 0, [], []
+    found, spans, alive, elsewhere = 0, [], [], []
     for tensor in tensors:
         pattern = _PATTERNS.get(tensor.dtype)
         if pattern is None:
@@ -65,12 +65,14 @@ def kinds_of_all(tensors: Iterable[torch.Tensor], enough: int = 0) -> int:
             continue
         for part in _parts(tensor):
             if not _in_cpu_memory(part):
-                found |= kinds_by_ops(part)
+                elsewhere.append(part)
             elif part.is_neg() or part.is_conj():
                 found |= _kinds_with_lazy_signs(part)
             else:
                 spans.append(_span(part))
                 alive.append(part)
+    if elsewhere:
+        found |= device_scans.kinds(elsewhere)
     return found | scan_spans(spans, enough)
 
 
@@ -78,24 +80,38 @@ def any_bad(tensors: Iterable[torch.Tensor]) -> bool:
     return kinds_of_all(tensors, NON_FINITE) != 0
 
 
-def kinds_by_ops(tensor: torch.Tensor) -> int:
-    """For any device. One sum proves most tensors clean; if it is not finite, look exactly."""
-    values = tensor.detach()
-    if values.is_complex():
-        values = torch.view_as_real(values.resolve_conj())
-    if values.element_size() == 1:  # float8 has casts, and little else
-        values = values.bfloat16()
-    if math.isfinite(values.sum(dtype=torch.promote_types(values.dtype, torch.float32)).item()):
-        return 0
-    present = torch.stack([values.isnan().any(), values.isposinf().any(), values.isneginf().any()])
-    return sum(itertools.compress((NAN, POS_INF, NEG_INF), present.tolist()))
+def kinds_by_back_end(tensors: Iterable[torch.Tensor]) -> int:
+    """With Triton or the portable back end, also for tensors in CPU memory."""
+    floats = (tensor for tensor in tensors if tensor.dtype in _PATTERNS)
+    return device_scans.kinds([part for tensor in floats for part in _parts(tensor)])
 
 
-def summarize(tensor: torch.Tensor) -> Summary:
+def log_kinds(tensors: Sequence[torch.Tensor], log: torch.Tensor) -> None:
+    """Write the kinds of `tensors[i]` to `log[i]`, and do not wait for the device.
+
+    The tensors are plain and strided, of any dtype and strides. `log` is zeroed, on their device.
+    """
+    if log.dtype != torch.int32 or log.shape != (len(tensors),) or not log.is_contiguous():
+        raise ValueError(
+            f"log_kinds: log must be contiguous int32 of shape ({len(tensors)},), "
+            f"got {log.dtype} of shape {tuple(log.shape)} with strides {log.stride()}"
+        )
+    device = log.device
+    for tensor in tensors:
+        if tensor.device != device:
+            raise ValueError(f"log_kinds: tensors must be on {device}, got one on {tensor.device}")
+    if log.is_cpu and cpu_kernels_chosen():
+        entries = (ctypes.c_int32 * len(tensors)).from_address(log.data_ptr())
+        entries[:] = [kinds(tensor) for tensor in tensors]
+    else:
+        device_scans.log_kinds(tensors, log)
+
+
+def summarize(tensor: torch.Tensor, cpu_kernel: bool = True) -> Summary:
     if tensor.is_nested:
         total = Summary()
         for row, component in enumerate(tensor.unbind()):
-            part = summarize(component)
+            part = summarize(component, cpu_kernel)
             index = None if part.first_bad is None else (row, *part.first_bad)
             total += dataclasses.replace(part, first_bad=index)
         return total
@@ -103,8 +119,16 @@ def summarize(tensor: torch.Tensor) -> Summary:
         entries = tensor.detach().to_sparse_coo().coalesce()
         parts = 1 + tensor.is_complex()
         indices = entries.indices().unbind()
-        return numpy_scans.of_sparse(summarize(entries.values()), indices, tensor.shape, parts)
-    return sum((numpy_scans.summarize(_as_array(part)) for part in _parts(tensor)), Summary())
+        of_values = summarize(entries.values(), cpu_kernel)
+        return numpy_scans.of_sparse(of_values, indices, tensor.shape, parts)
+    return sum((_summarize_part(part, cpu_kernel) for part in _parts(tensor)), Summary())
+
+
+def _summarize_part(tensor: torch.Tensor, cpu_kernel: bool) -> Summary:
+    # Integers go to the host: their extremes need float64, which a device may lack.
+    if (tensor.is_cpu and cpu_kernel) or tensor.dtype not in _PATTERNS:
+        return numpy_scans.summarize(_as_array(tensor))
+    return device_scans.summarize(tensor)
 
 
 def _dense_address(tensor: torch.Tensor) -> int:
@@ -138,7 +162,8 @@ def _parts(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
     elif hasattr(tensor, "to_local"):  # a DTensor: this rank's shard, without communication
         inner = [tensor.detach().to_local()]  # type: ignore[attr-defined]
     else:
-        if tensor.numel() and not (_in_cpu_memory(tensor) and _is_unallocated(tensor)):
+        has_memory = not private.overrides_dispatch(type(tensor))
+        if tensor.numel() and not (has_memory and device_scans.is_unallocated(tensor)):
             yield tensor
         return
     for component in inner:
@@ -147,10 +172,6 @@ def _parts(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
 
 def _in_cpu_memory(tensor: torch.Tensor) -> bool:
     return tensor.is_cpu and not private.overrides_dispatch(type(tensor))
-
-
-def _is_unallocated(tensor: torch.Tensor) -> bool:
-    return tensor.data_ptr() in (0, tensor.storage_offset() * tensor.itemsize)
 
 
 def _span(tensor: torch.Tensor) -> Span:

@@ -1,0 +1,1 @@
+"""The Triton back end, for NVIDIA, AMD and Intel GPUs."""

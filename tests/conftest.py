@@ -1,0 +1,15 @@
+import os
+
+import torch
+
+HAS_GPU = torch.cuda.is_available()
+
+# Triton chooses between its compiler and its interpreter once, when it is imported.
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"
+
+
+def pytest_collection_modifyitems(config, items):
+    impossible = "interpreter" if HAS_GPU else "gpu"
+    config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker(impossible)])
+    items[:] = [item for item in items if not item.get_closest_marker(impossible)]
