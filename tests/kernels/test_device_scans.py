@@ -10,6 +10,7 @@ import torch
 import finitely
 from finitely.kernels.formats import NAN, NEG_INF, POS_INF
 from finitely.kernels.portable import chunks
+from finitely.kernels.triton.scan import BLOCK_BYTES
 from finitely.torch import device_scans, scans
 from tests.cases.fences import Fences
 
@@ -87,7 +88,7 @@ def test_each_format_by_its_own_bits(device, dtype):
 
 @pytest.mark.parametrize("dtype", WIDE_TYPES, ids=str)
 def test_one_bad_value_at_the_edges_of_vectors_and_blocks(device, dtype):
-    block = (1 << 15) // dtype.itemsize
+    block = BLOCK_BYTES // dtype.itemsize
     size, tensors = 2 * block + 5, []
     for shift, position in enumerate((0, 1, 7, block - 4, block - 1, block, 2 * block, size - 1)):
         storage = torch.full((size + 16,), nan, dtype=dtype, device=device)

@@ -88,7 +88,8 @@ def schema(op: Any) -> torch.FunctionSchema:
 
 
 def fastest_call(op: Any) -> Callable[..., Any]:
-    return op._op if type(op) is torch._ops.OpOverload else op  # type: ignore[no-any-return]
+    """The op without its Python wrapper, which a profiler's marks spend most of their time in."""
+    return op._op if type(op) is torch._ops.OpOverload or op.namespace == "profiler" else op  # type: ignore[no-any-return]
 
 
 def is_composite(op: Any) -> bool:

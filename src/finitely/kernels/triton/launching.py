@@ -19,6 +19,11 @@ def launch(kernel: Any, programs: int, beside: Array, *arguments: Any, **options
             "FINITELY_BACKEND=triton needs tensors on a GPU, got one on the CPU; to run the "
             "kernels in Triton's interpreter, start Python with TRITON_INTERPRET=1"
         )
+    if INTERPRETED and not xp.on_host(beside):
+        raise ValueError(
+            "with TRITON_INTERPRET=1 the Triton back end needs tensors on the CPU, got one on a "
+            "GPU; set FINITELY_BACKEND=portable"
+        )
     if not programs:
         return
     # With no products fused into sums behind our back, two kernels that spell a formula alike get

@@ -12,7 +12,7 @@ from finitely.kernels.namespace import namespace_of
 from finitely.kernels.triton.launching import launch
 from finitely.kernels.triton.numbers import INF, load, soft_cap
 
-_LABELS_PER_PROGRAM = 1024
+_LABELS_PER_PROGRAM = 256
 
 
 class Goal(NamedTuple):
@@ -56,7 +56,7 @@ def check_labels(objective: Objective, rows: int) -> None:
         objective.class_count,
         objective.ignore_index,
         BLOCK=_LABELS_PER_PROGRAM,
-        num_warps=1,
+        num_warps=1,  # every thread prints
         debug=True,  # without which Triton drops assertions
         sanitize_overflow=False,
     )

@@ -15,11 +15,13 @@ from finitely.kernels.backends import Array
 from finitely.kernels.namespace import namespace_of
 from finitely.kernels.triton.launching import launch
 
-BLOCK_BYTES = 1 << 15
+BLOCK_BYTES = 1 << 14
 # A launch has room for one of these numbers of arrays, so that few kernels are compiled.
 CAPACITIES = (1, 4, 32)
 
 _VECTOR_BYTES = 16
+# A masked load takes registers for each element, and all programs would have to reserve them.
+_EDGE_BLOCK = tl.constexpr(2048)
 _BITS = {1: tl.uint8, 2: tl.uint16, 4: tl.uint32, 8: tl.uint64}
 _NAN, _POS_INF, _NEG_INF = map(tl.constexpr, (formats.NAN, formats.POS_INF, formats.NEG_INF))
 
@@ -109,15 +111,19 @@ def scan_kernel(
     BLOCK: tl.constexpr,
 ):
     base, head, stop, slot, block = _own_entry(entries)
-    start, lanes = block * BLOCK, tl.arange(0, BLOCK)
-    pointers = tl.multiple_of(base.to(tl.pointer_type(BITS)), 16) + start + lanes
+    start = block * BLOCK
+    values = tl.multiple_of(base.to(tl.pointer_type(BITS)), 16) + start
     # Only a load without a ragged mask is made of whole vectors.
     if (start >= head) & (start + BLOCK <= stop):
-        found = _kinds(tl.load(pointers), INFINITY, NAN, EITHER_SIGN)
+        found = _kinds(tl.load(values + tl.arange(0, BLOCK)), INFINITY, NAN, EITHER_SIGN)
     else:
-        low, high = (head - start).to(tl.int32), tl.minimum(stop - start, BLOCK).to(tl.int32)
-        inside = ((lanes >= low) | (block > 0)) & (lanes < high)
-        found = _kinds(tl.load(pointers, inside, other=0), INFINITY, NAN, EITHER_SIGN)
+        low = tl.maximum(head - start, 0).to(tl.int32)
+        high = tl.minimum(stop - start, BLOCK).to(tl.int32)
+        found = tl.full([], 0, tl.int32)
+        for part in range(0, high, _EDGE_BLOCK):
+            lanes = tl.arange(0, _EDGE_BLOCK) + part
+            bits = tl.load(values + lanes, (lanes >= low) & (lanes < high), other=0)
+            found |= _kinds(bits, INFINITY, NAN, EITHER_SIGN)
     if found != 0:
         tl.atomic_or(log + slot, found, sem="relaxed")
 
