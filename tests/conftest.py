@@ -1,5 +1,8 @@
 import os
 
+# Test processes share few cores, and a spinning OpenMP thread would starve its own team.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 import torch
 
 HAS_GPU = torch.cuda.is_available()

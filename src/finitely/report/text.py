@@ -8,7 +8,7 @@ import textwrap
 from collections.abc import Iterator, Sequence
 
 from finitely.report import words
-from finitely.report.finding import Finding, Fix, Growth, Harm, Link, Origin
+from finitely.report.finding import Finding, Fix, Growth, Harm, Link, Origin, Place
 
 WIDTH = 100
 _GLUE = "\N{NO-BREAK SPACE}"  # keeps an index on one line
@@ -54,7 +54,7 @@ def _module(origin: Origin) -> str:
 
 
 def _source(origin: Origin) -> list[str]:
-    places = [origin] if origin.inner is None else [origin, origin.inner]
+    places: list[Origin | Place] = [origin] if origin.inner is None else [origin, origin.inner]
     return _table([(words.where(place.file, place.line), place.source) for place in places])
 
 

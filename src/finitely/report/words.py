@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Iterable, Sequence
+from typing import SupportsInt
 
 from finitely.kernels.formats import NAN, NEG_INF, POS_INF
 
@@ -42,7 +43,7 @@ def kinds(mask: int) -> str:
     return " and ".join(filter(None, ("NaN" if mask & NAN else "", infinity)))
 
 
-def index(position: Iterable[int]) -> str:
+def index(position: Iterable[SupportsInt]) -> str:
     return str([int(axis) for axis in position])
 
 

@@ -45,11 +45,27 @@ def kinds(tensor: torch.Tensor, enough: int = 0) -> int:
     pattern = _PATTERNS.get(tensor.dtype)
     if pattern is None:
         return 0
-    if address := _dense_address(tensor):
+    if address := dense_address(tensor):
         found = scan_dense(pattern, address, tensor.nbytes, enough)
         if not (found & INF and (tensor.is_neg() or tensor.is_conj())):
             return found
     return kinds_of_all([tensor], enough)
+
+
+def is_plainly_clean(result: torch.Tensor) -> bool:
+    """Whether a plain tensor that an op has just written is a float on the CPU, and finite.
+
+    The guard asks after every op, so this leaves out the checks that such a tensor cannot fail.
+    """
+    pattern = _PATTERNS.get(result.dtype)
+    if pattern is None or not result.is_cpu:
+        return False
+    try:
+        if result.is_contiguous() and (address := result.data_ptr()):
+            return not scan_dense(pattern, address, result.nbytes, NON_FINITE)
+    except RuntimeError:  # sparse and nested tensors lack one of these
+        pass
+    return not kinds_of_all([result], NON_FINITE)
 
 
 def kinds_of_all(tensors: Iterable[torch.Tensor], enough: int = 0) -> int:
@@ -59,7 +75,7 @@ def kinds_of_all(tensors: Iterable[torch.Tensor], enough: int = 0) -> int:
         pattern = _PATTERNS.get(tensor.dtype)
         if pattern is None:
             continue
-        if (address := _dense_address(tensor)) and not (tensor.is_neg() or tensor.is_conj()):
+        if (address := dense_address(tensor)) and not (tensor.is_neg() or tensor.is_conj()):
             spans.append(dense_span(pattern, address, tensor.nbytes))
             alive.append(tensor)
             continue
@@ -131,7 +147,7 @@ def _summarize_part(tensor: torch.Tensor, cpu_kernel: bool) -> Summary:
     return device_scans.summarize(tensor)
 
 
-def _dense_address(tensor: torch.Tensor) -> int:
+def dense_address(tensor: torch.Tensor) -> int:
     """The address of an ordinary contiguous CPU tensor, and 0 for any other."""
     try:
         if type(tensor) in _PLAIN_TYPES and tensor.is_cpu and tensor.is_contiguous():

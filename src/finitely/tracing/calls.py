@@ -47,6 +47,7 @@ class Call:
     # Runs the op again with these arrays for the operands, and returns the given output.
     replay: Callable[[Sequence[Array], int], Array] | None = None
     is_loss: bool = False
+    is_custom: bool = False  # so anything may have happened inside it
     is_differentiable: bool = False
     # For a backward op: its forward call's saved tensors, and whether a mask hid its result.
     saved: Callable[[], dict[str, Array]] = dict

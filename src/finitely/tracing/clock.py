@@ -46,6 +46,7 @@ class Clock:
     def bad_gradients_cleared(self) -> None:
         if self._in_doubt:
             self.moment.step += 1
+            self.counts_steps = True
             self._in_doubt = self._has_gradients = False
 
     def _advance(self) -> None:

@@ -27,6 +27,25 @@ class Region(NamedTuple):
     whole: bool
 
 
+class Log(Protocol):
+    """Numbered slots on the device, which the host reads all at once."""
+
+    reads: int
+
+    def scan(self, tensors: Sequence[Tensor]) -> Sequence[int]:
+        """Give each tensor a slot, and start a scan that leaves its kinds there."""
+
+    def note(self, scalar: Tensor) -> int:
+        """Leave the bits of a scalar, as a float32, in a slot."""
+
+    def is_nearly_full(self) -> bool: ...
+
+    def can_read(self) -> bool: ...
+
+    def read(self) -> Sequence[int]:
+        """Wait for the device, and empty the log."""
+
+
 class Framework(Protocol):
     def parts(self, nest: object) -> list[Tensor]:
         """The plain dense tensors that hold the values of a tensor or a nest.
@@ -40,6 +59,10 @@ class Framework(Protocol):
         """Unlike the others, for tensors of any kind."""
 
     def is_float(self, tensor: Tensor) -> bool: ...
+
+    def is_on_host(self, tensor: Tensor) -> bool: ...
+
+    def new_log(self) -> Log: ...
 
     def values(self, tensor: Tensor) -> Array:
         """On the host, and without a copy if they are there already."""

@@ -50,7 +50,7 @@ class Inquest:
     ) -> None:
         """Report that the value with this trail did harm."""
         birth = trail.birth
-        if not birth.chosen:
+        if not birth.chosen or self.tracer.is_muted:
             return
         earlier = self._by_origin.get(birth.key)
         if earlier is not None:

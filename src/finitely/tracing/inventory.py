@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import inspect
+import sys
 import weakref
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -46,6 +46,6 @@ class Inventory:
     def label(self, item: Item) -> str:
         """A name that the user will know. The model's own is added when there are several."""
         if item.owner in self.optimizers:
-            name = item.role == "parameter" and variable_name(item.tensor, inspect.currentframe())
+            name = item.role == "parameter" and variable_name(item.tensor, sys._getframe(1))
             return name or item.name
         return f"{self.models[item.owner]}.{item.name}" if len(self.models) > 1 else item.name

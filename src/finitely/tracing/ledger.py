@@ -31,6 +31,7 @@ class Shadow:
     itemsize: int
     labels: Array | None = None
     tested: bool = False  # holds the outcome of a test on bad values, not the values
+    untouched: int | None = None  # the bad elements of fresh memory, until an op writes to it
 
     def copy(self) -> Shadow:
         return replace(self, labels=None if self.labels is None else self.labels.copy())
@@ -106,9 +107,8 @@ class Ledger:
         heaviest = max(shadow.trails, key=lambda trail: trail.weight)
         return Shadow([heaviest], shadow.kinds, region.itemsize, tested=shadow.tested)
 
-    def keep(self, region: Region, shadow: Shadow) -> None:
-        key = region.key
-        self._watchers[key] = weakref.ref(region.storage, lambda _: self.forget(key))
+    def keep(self, key: int, storage: object, shadow: Shadow) -> None:
+        self._watchers[key] = weakref.ref(storage, lambda _: self.forget(key))
         self.shadows[key] = shadow
 
     def forget(self, key: int) -> None:
@@ -139,7 +139,7 @@ class Ledger:
             assert view is not None
             view[...] = relabelled(stain.trails, stain.labels)
             _prune(shadow)
-        self.keep(region, shadow)
+        self.keep(region.key, region.storage, shadow)
 
 
 def merged(trails: Sequence[Trail]) -> dict[object, Trail]:

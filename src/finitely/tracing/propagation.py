@@ -36,7 +36,9 @@ def carried(trail: Trail, call: Call, at: Situation, was_nan: bool, is_nan: bool
     elif trail.phase == "backward" != at.phase:  # as through clip_grad_norm_
         at = replace(at, op=at.site.entry or at.op) if at.phase == "forward" else at
         trail = trail.after("spread", at, "beyond the backward pass")
-    return trail.after("turned", at, "Inf became NaN") if is_nan and not was_nan else trail
+    if is_nan and not was_nan and all(hop.event != "turned" for hop in trail.hops):
+        return trail.after("turned", at, "Inf became NaN")
+    return trail
 
 
 class Propagation:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import sys
 import threading
 import warnings
@@ -17,6 +16,9 @@ from finitely.kernels.formats import NAN
 from finitely.report import words
 from finitely.report.finding import Finding
 from finitely.tracing.calls import Call
+from finitely.tracing.deferred.playback import tape_results
+from finitely.tracing.deferred.tape import Tape
+from finitely.tracing.deferred.training import DeferredTraining
 from finitely.tracing.framework import Framework, Tensor
 from finitely.tracing.inquest import Inquest
 from finitely.tracing.ledger import Stain
@@ -27,7 +29,7 @@ from finitely.tracing.rules.stalls import Attempt, StallRule
 from finitely.tracing.rules.state import StateRule
 from finitely.tracing.rules.steps import StepRule
 from finitely.tracing.settings import Settings
-from finitely.tracing.trails import Trail
+from finitely.tracing.trails import Situation, Trail
 from finitely.tracing.training import Training
 
 Result = TypeVar("Result")
@@ -44,10 +46,28 @@ class Session:
         self.stalls, self.results = StallRule(inquest), ResultRule(inquest)
         self.deaths = DeathRule(inquest)
         self.training = Training(inquest, self.state, self.steps, self.stalls)
+        self.tape: Tape | None = None
+        self.tape_for(())
         self.lock = threading.RLock()
         self.live = False  # read on every op, so it is kept rather than worked out
         self.enabled = False
-        self._has_faulted = False
+        self.own_fault = ""
+
+    def tape_for(self, nest: object) -> Tape | None:
+        """The tape, if any of these tensors is not to be waited for. The first such starts it."""
+        if self.settings.deferred is False:
+            return None
+        parts = self.framework.parts(nest) if not self.settings.deferred else ()
+        if not self.settings.deferred and all(map(self.framework.is_on_host, parts)):
+            return None
+        if self.tape is None:
+            self.tape = Tape(self.tracer, everything=bool(self.settings.deferred))
+            self.training = DeferredTraining(self.training, self.tape)
+        return self.tape
+
+    def settle(self) -> None:
+        if self.tape is not None:
+            self.tape.settle()
 
     def refresh(self) -> None:
         """Call when `enabled` or the step has changed."""
@@ -55,6 +75,8 @@ class Session:
         live = self.enabled and (steps is None or self.clock.moment.step in steps)
         if self.live and not live:
             self.stalls.forget()
+        if live and not self.live and self.tape is not None:
+            self.tape.distrust()
         self.live = live
 
     def attend(self, event: Callable[..., Result], *arguments: Any) -> Result | None:
@@ -71,14 +93,12 @@ class Session:
             return None
 
     def fault(self, error: Exception) -> None:
-        if self._has_faulted:
+        if self.own_fault:
             return
-        self._has_faulted = True
-        message = (
+        self.own_fault = message = (
             f"finitely failed inside itself ({type(error).__name__}: {error}). The run goes on, "
             "but an origin may be missed. Please report this."
         )
-        self.inquest.remarks[message] = None
         try:
             warnings.warn(message, RuntimeWarning, stacklevel=2)
         except RuntimeWarning:
@@ -91,7 +111,8 @@ class Session:
         for tensor, stain in zip(outputs, self.tracer.trace(call, outputs), strict=True):
             if stain is None or not stain.kinds:
                 continue
-            self.any_output(call.op, stain)
+            if self.settings.strict and (trail := stain.culprit()):
+                self.strict(self.tracer.situation(call.op), trail, stain.kinds)
             if call.is_loss and not grad and not self.training.in_backward:
                 self.results.returned(tensor, stain, words.familiar(call.op), call.op)
             elif (
@@ -101,16 +122,12 @@ class Session:
             ):
                 self.state.tensor_written(tensor, call.op)
 
-    def any_output(self, op: str, stain: Stain | None) -> None:
+    def strict(self, at: Situation, trail: Trail, kinds: int) -> None:
         """Under `strict`, every non-finite output is harm."""
-        if self.settings.strict and stain and (trail := stain.culprit()):
-            at = self.tracer.situation(op)
-            if self.settings.chooses(at):
-                trail.birth.chosen = True
-                summary = (
-                    f"{words.kinds(stain.kinds)} from {words.familiar(op)}{self.inquest.when(at)}"
-                )
-                self.inquest.convict("strict", trail, at, summary, "strict mode allows none")
+        if self.settings.strict and self.settings.chooses(at):
+            trail.birth.chosen = True
+            summary = f"{words.kinds(kinds)} from {words.familiar(at.op)}{self.inquest.when(at)}"
+            self.inquest.convict("strict", trail, at, summary, "strict mode allows none")
 
     def op_tested(self, op: str, operands: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         """An op has made booleans or counts of `operands`. With no outputs, Python has them."""
@@ -118,7 +135,7 @@ class Session:
             for output in outputs:
                 self.tracer.record_test(output, trail)
             if not outputs:
-                self.deaths.tested(trail, self.tracer.situation(op), inspect.currentframe())
+                self.deaths.tested(trail, self.tracer.situation(op), sys._getframe(1))
 
     def op_raised(
         self,
@@ -127,6 +144,7 @@ class Session:
         error: Exception,
         is_the_cause: Callable[[], bool],
     ) -> bool:
+        self.settle()
         stains = [stain for operand in operands if (stain := self.tracer.look(operand, op))]
         trail = _heaviest([stain.culprit() for stain in stains])
         if "assert" in op:
@@ -149,6 +167,8 @@ class Session:
     def read(self, tensor: object, way: str) -> None:
         """The script reads a tensor, by `item`, `tolist`, `numpy`, `print` or `bool`."""
         parts = self.framework.parts(tensor)
+        if self.tape_for(parts):
+            self.settle()
         if way != "print":
             self.op_tested(way, parts, ())
         for part in parts if way != "bool" else ():
@@ -160,7 +180,7 @@ class Session:
         """An outermost module is called. This is where a bad sample can be told by its number."""
         self.deaths.moved_on()
         self.state.sweep(name)
-        for part in self.framework.parts(inputs):
+        for part in self._on_host(self.framework.parts(inputs)):
             stain = (
                 self.tracer.look(part, name, "An argument")
                 if self.framework.is_float(part)
@@ -171,23 +191,39 @@ class Session:
 
     def model_returned(self, name: str, outputs: object, grad: bool) -> None:
         self.state.sweep(name)
-        for part in self.framework.parts(outputs) if not grad else ():
+        if grad:
+            return
+        parts = self.framework.parts(outputs)
+        if self.tape is not None:
+            tape_results(self.tape, list(filter(self.tape.defers, parts)), name)
+        for part in self._on_host(parts):
             if stain := self.tracer.look(part, name, "The result"):
                 self.results.returned(part, stain, name, name)
 
     def check_failed(self, nest: object, message: str) -> None:
+        self.settle()
         stains = [self.tracer.look(part, "check") for part in self.framework.parts(nest)]
         if trail := _heaviest([stain.culprit() for stain in stains if stain and stain.kinds]):
             self.inquest.convict("check", trail, self.tracer.situation("check"), message, "failed")
 
     def finish(self, error: BaseException | None) -> None:
         """The guarded code has ended, by `error` if by one."""
+        self.settle()
+        if not self.live:
+            return
         failed = error is not None and not (isinstance(error, SystemExit) and not error.code)
         if error is not None and failed:
             self.deaths.died(error)
         else:
             self.state.sweep("exit")
             self.stalls.ending()
+
+    def _on_host(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Those of the tensors that can be looked at without waiting."""
+        if self.tape is None and all(map(self.framework.is_on_host, tensors)):
+            return tensors
+        tape = self.tape_for(tensors)
+        return tensors if tape is None else [t for t in tensors if not tape.defers(t)]
 
     def _entered(self, stain: Stain, name: str) -> Stain:
         at = self.tracer.situation(name)

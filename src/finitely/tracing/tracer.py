@@ -38,6 +38,7 @@ class Tracer:
         self.framework, self.settings, self.clock = framework, settings, clock
         self.ledger = Ledger()
         self.accidents = 0  # goes up whenever a value that nobody meant is recorded
+        self.is_muted = False  # harm has been raised, and the rest is only bookkeeping
         self.on_birth: Callable[[Birth], None] = lambda birth: None
         self._departed: dict[tuple[str, int], Trail] = {}
 
@@ -66,7 +67,7 @@ class Tracer:
                     moment.step, moment.pending = self.clock.moment.step, False
         if not is_float:
             return stain if stain.trails and stain.bad.any() else None
-        if shadow is None or not stain.trails or kinds & ~shadow.kinds:
+        if shadow is None or not stain.trails or _written_unseen(shadow, stain, region.whole):
             stain.trails, stain.labels = [], None
         elif stain.labels is None or stain.labels[stain.bad].all():
             return stain
@@ -79,7 +80,7 @@ class Tracer:
         at = self.situation(call.op)
         for operand in call.operands:
             if operand.tensor is None:
-                operand.stain = self._number(operand, at)
+                operand.stain = self.number(operand, at)
             elif not operand.overwritten:
                 operand.stain = self.look(operand.tensor, at)
         propagation = Propagation(call, at)
@@ -96,21 +97,44 @@ class Tracer:
     def record_test(self, tensor: Tensor, trail: Trail) -> None:
         """`tensor` holds the outcome of a test, such as `isnan`, on a value with this trail."""
         region = self.framework.region(tensor)
-        self.ledger.keep(region, Shadow([trail], 0, region.itemsize, tested=True))
+        self.ledger.keep(
+            region.key, region.storage, Shadow([trail], 0, region.itemsize, tested=True)
+        )
 
-    def arrive(self, tensor: Tensor, op: str, nature: str, way: str = "") -> Stain | None:
-        """Record a tensor that was filled from outside. It may be back from Python by `way`."""
-        if not (kinds := self.framework.kinds(tensor)):
-            return None
-        at = self.situation(op)
+    def arrive(self, tensor: Tensor, kinds: int, at: Situation, nature: str, way: str) -> Trail:
+        """Record a tensor that was filled from outside."""
         stain = Stain(self.framework.values(tensor), kinds, [])
-        if way in ("item", "tolist") and _spells_a_literal(at):
+        stain.trails = [self.arrival(nature, way, at, kinds, stain)]
+        self.record(tensor, stain)
+        if nature == "uninitialised" and (shadow := self.shadow(tensor)):
+            shadow.untouched = int(np.count_nonzero(stain.bad))
+        return stain.trails[0]
+
+    def arrival(
+        self,
+        nature: str,
+        way: str,
+        at: Situation,
+        kinds: int,
+        stain: Stain | None = None,
+        name: str = "",
+    ) -> Trail:
+        """The trail of values that no op computed. They may be back from Python by `way`."""
+        from_python = way in ("item", "tolist")
+        if from_python and _spells_a_literal(at):
             nature = "written"
         elif trail := self._returning(way, kinds, at):
-            return self.record(tensor, replace(stain, trails=[trail]))
-        elif way in ("item", "tolist") and not kinds & NAN:
+            return trail
+        elif from_python and not kinds & NAN:
             nature = "written"
-        return self.record(tensor, replace(stain, trails=[self._arrival(nature, at, stain)]))
+        return self.begin(nature, at, kinds, explain_arrival(nature, at, kinds, stain, name))
+
+    def number(self, operand: Operand, at: Situation) -> Stain | None:
+        """The stain of an operand that is a Python number."""
+        if operand.number is None or not (kind := kind_of(operand.number)):
+            return None
+        nature, way = ("written", "") if operand.is_fill else ("input", "item")
+        return Stain(np.asarray(operand.number), kind, [self.arrival(nature, way, at, kind)])
 
     def depart(self, stain: Stain, way: str) -> None:
         """These values leave for Python, where they cannot be followed."""
@@ -127,10 +151,11 @@ class Tracer:
         self,
         nature: str,
         at: Situation,
-        values: str,
+        values: str | int,
         explanation: Explanation,
         parents: Sequence[Birth] = (),
     ) -> Trail:
+        """A birth. `values` counts what was born, or is a mask of its kinds."""
         place, scope = at.site.place(), at.scope
         is_root = scope is not None and not scope.path
         origin = Origin(
@@ -145,7 +170,7 @@ class Tracer:
             model="" if scope is None or is_root else scope.model,
             inner=at.site.inner.place() if at.site.user and at.site.inner else None,
             nature=nature,
-            values=values,
+            values=values if isinstance(values, str) else words.kinds(values),
             cause=explanation.cause,
             reason=explanation.reason,
         )
@@ -184,7 +209,7 @@ class Tracer:
     ) -> Trail:
         operands = [self._values(operand) for operand in call.operands]
         if _makes_a_mask(call, operands, result):
-            return self._arrival("written", at, result)
+            return self.arrival("written", "", at, result.kinds)
         born_nan = born & result.nan
         nan = int(np.count_nonzero(born_nan))
         scene = Scene(call, at, operands, result.values, born_nan if nan else born, parents)
@@ -198,32 +223,16 @@ class Tracer:
             return np.asarray(operand.number)
         return operand.before if operand.overwritten else self.framework.values(operand.tensor)
 
-    def _arrival(self, nature: str, at: Situation, stain: Stain, name: str = "") -> Trail:
-        explanation = explain_arrival(nature, at, stain, name)
-        return self.begin(nature, at, words.kinds(stain.kinds), explanation)
-
     def _first_seen(
         self, tensor: Tensor, stain: Stain, at: Situation, name: str, is_state: bool
     ) -> Stain:
         finite = stain.values[~stain.bad] if stain.kinds == NEG_INF else None
         is_mask = finite is not None and (is_state or not finite.any())
-        trail = self._arrival("written" if is_mask else "unseen", at, stain, name)
+        trail = self.arrival("written" if is_mask else "unseen", "", at, stain.kinds, stain, name)
         if stain.labels is None:
             return self.record(tensor, replace(stain, trails=[trail]))
         labels = np.where(stain.labels == 0, np.uint8(len(stain.trails) + 1), stain.labels)
         return self.record(tensor, replace(stain, trails=[*stain.trails, trail], labels=labels))
-
-    def _number(self, operand: Operand, at: Situation) -> Stain | None:
-        if operand.number is None or not (kind := kind_of(operand.number)):
-            return None
-        stain = Stain(np.asarray(operand.number), kind, [])
-        if operand.is_fill or _spells_a_literal(at):
-            trail = self._arrival("written", at, stain)
-        elif not (trail := self._returning("item", kind, at)):
-            reason = f"A Python number that is {words.kinds(kind)} is an operand here."
-            nature = "input" if kind == NAN else "written"
-            trail = self.begin(nature, at, words.kinds(kind), Explanation("bad-input", reason))
-        return replace(stain, trails=[trail])
 
     def _returning(self, way: str, kinds: int, at: Situation) -> Trail | None:
         for kind in (NAN, POS_INF, NEG_INF):
@@ -231,6 +240,13 @@ class Tracer:
                 detail = f"a guess: the last {words.kinds(kind)} that left by {way}"
                 return trail if trail.deliberate else trail.after("returned", at, detail)
         return None
+
+
+def _written_unseen(shadow: Shadow, stain: Stain, whole: bool) -> bool:
+    """Whether something that is not an op must have changed the storage."""
+    if shadow.untouched is not None and whole:
+        return shadow.untouched != np.count_nonzero(stain.bad)
+    return bool(stain.kinds & ~shadow.kinds)
 
 
 def _spells_a_literal(at: Situation) -> bool:

@@ -29,7 +29,7 @@ _NOT_OPERANDS = ("alpha", "beta", "correction", "ord", "p", "scalars")
 
 def describe(plan: Plan, bound: dict[str, Any], evidence: Evidence, output: Tensor) -> Call:
     operands, sources = [], []
-    for name, position, value in _operands(plan, bound):
+    for name, position, value in operands_of(plan, bound):
         if not isinstance(value, Tensor):
             operands.append(Operand(name, number=value, is_fill=plan.family in families.FILLS))
             sources.append((name, position))
@@ -45,7 +45,9 @@ def describe(plan: Plan, bound: dict[str, Any], evidence: Evidence, output: Tens
     )
     if plan.flow is Flow.MATMUL and is_plain:
         _name_factors(plan, operands)
-    options = {name: value for name, value in bound.items() if isinstance(value, int | float)}
+    options: dict[str, Any] = {
+        name: value for name, value in bound.items() if isinstance(value, int | float)
+    }
     if here.step is not None:
         epsilons = [group["eps"] for group in here.step[0].param_groups if "eps" in group]
         options.setdefault("eps", epsilons[0] if epsilons else None)
@@ -61,6 +63,7 @@ def describe(plan: Plan, bound: dict[str, Any], evidence: Evidence, output: Tens
         replay=functools.partial(_replay, plan, bound, sources),
         is_loss=plan.is_loss,
         is_differentiable=any(getattr(v, "requires_grad", False) for v in bound.values()),
+        is_custom=not plan.is_builtin,
         saved=_saved,
         masked_later=graphs.result_was_masked,
     )
@@ -74,7 +77,7 @@ def _at(bound: dict[str, Any], name: str, position: int | None) -> Any:
     return bound[name] if position is None else bound[name][position]
 
 
-def _operands(plan: Plan, bound: dict[str, Any]) -> Iterator[tuple[str, int | None, Any]]:
+def operands_of(plan: Plan, bound: dict[str, Any]) -> Iterator[tuple[str, int | None, Any]]:
     """The arguments whose values can reach the output."""
     unread = set(families.UNREAD)
     if plan.is_builtin:
@@ -133,7 +136,9 @@ def _replay(
     """Run the op on 1 where a flag is set and 0 elsewhere."""
     if plan.family in families.COPIES | families.CONSTANTS:
         return flags[-1]
-    arguments = {name: list(v) if isinstance(v, list | tuple) else v for name, v in bound.items()}
+    arguments: dict[str, Any] = {
+        name: list(v) if isinstance(v, list | tuple) else v for name, v in bound.items()
+    }
     for (name, position), flag in zip(sources, flags, strict=True):
         old = _at(bound, name, position)
         if isinstance(old, Tensor):

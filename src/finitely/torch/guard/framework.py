@@ -12,17 +12,24 @@ from torch import Tensor
 
 from finitely.numpy.views import dtype_named, view_of
 from finitely.torch import private, scans
+from finitely.torch.guard.logs import Log
 from finitely.torch.guard.situations import situation
+from finitely.torch.guard.threads import here
 from finitely.tracing.framework import Array, Region
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_ATOMS = {int, float, bool, str, type(None), torch.dtype, torch.device}
 _DEEPEST_NEST = 6
 
 
 def parts(nest: object, depth: int = 0) -> list[Tensor]:
+    if type(nest) in _ATOMS:
+        return []
     if isinstance(nest, Tensor):
         return _dense_parts(nest)
-    if isinstance(nest, Mapping):
+    if type(nest) is list or type(nest) is tuple:
+        pass
+    elif isinstance(nest, dict | Mapping):
         nest = list(nest.values())
     elif dataclasses.is_dataclass(nest):
         nest = list(getattr(nest, "__dict__", {}).values())
@@ -34,6 +41,8 @@ def parts(nest: object, depth: int = 0) -> list[Tensor]:
 
 
 def _dense_parts(tensor: Tensor) -> list[Tensor]:
+    if scans.dense_address(tensor):
+        return [tensor]
     tensor = torch.func.debug_unwrap(tensor)
     if type(tensor) not in PLAIN_TYPES:
         if private.overrides_dispatch(type(tensor)):
@@ -71,6 +80,18 @@ def values(tensor: Tensor) -> Array:
     return view_of(tensor.data_ptr(), tensor.shape, strides, dtype, owner=tensor)
 
 
+class _Unobserved(private.Unobserved):
+    """The guard's hooks outside the dispatcher stand aside too."""
+
+    def __enter__(self) -> None:
+        self._session, here.session = here.session, None
+        super().__enter__()
+
+    def __exit__(self, *_: object) -> None:
+        super().__exit__()
+        here.session = self._session
+
+
 class Torch:
     parts = staticmethod(parts)
     kinds = staticmethod(scans.kinds)
@@ -78,7 +99,11 @@ class Torch:
     values = staticmethod(values)
     key = staticmethod(private.storage_key)
     situation = staticmethod(situation)
-    unobserved = private.Unobserved
+    unobserved = _Unobserved
+    new_log = Log
+
+    def is_on_host(self, tensor: Tensor) -> bool:
+        return tensor.is_cpu
 
     def any_bad(self, tensors: Sequence[Tensor]) -> bool:
         plain = all(type(tensor) in PLAIN_TYPES for tensor in tensors)

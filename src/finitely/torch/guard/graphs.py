@@ -23,7 +23,7 @@ _FARTHEST_MASK = 4
 
 def nodes(roots: Iterable[Any]) -> Iterator[Any]:
     pending = [root.node if isinstance(root, GradientEdge) else root.grad_fn for root in roots]
-    seen = {None}
+    seen: set[Any] = {None}
     while pending:
         if (node := pending.pop()) not in seen:
             seen.add(node)

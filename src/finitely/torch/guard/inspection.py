@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dis
 import inspect
+import sys
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -23,6 +24,8 @@ from finitely.tracing.sites import PLUMBING, frames_from, roles
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
+# `x[index] = number` makes a tensor of the number first.
+_ASSIGNMENTS = ("STORE_SUBSCR", "STORE_SLICE")
 
 
 def _written(plan: Plan, args: Args, kwargs: Kwargs) -> Iterator[tuple[str, Tensor]]:
@@ -58,64 +61,50 @@ def op_returned(
     if plan.is_nan_aware:
         session.nan_expected(plan.name, parts(args))
     written = [tensor for _, tensor in _written(plan, args, kwargs)]
-    if plan.family in ("zero", "fill") and session.steps.marks:
-        session.steps.zeroed(written)
+    if plan.family in ("zero", "fill"):
+        session.training.zeroed(set(map(private.storage_key, written)))
+    if plan.is_foreach and not any_bad([*written, *parts(result)]):
+        return _forget_overwritten(session, written)
     if evidence is None:
         evidence = {tensor.data_ptr(): (None, None) for tensor in written}
-    if not plan.is_foreach:
-        return _trace(session, plan, plan.bind(args, kwargs), result, written, evidence)
-    if not any_bad([*written, *parts(result)]):
-        return _forget_overwritten(session, written)
-    bound = plan.bind(args, kwargs)
-    for n in range(len(args[0])):
-        one = {name: v[n] if isinstance(v, list | tuple) and v else v for name, v in bound.items()}
-        targets = parts([one[name] for _, name in plan.written if name != "found_inf"])
-        _trace(session, plan, one, None if plan.written else result[n], targets, evidence)
+    for n, bound in enumerate(plan.items(args, kwargs)):
+        _trace(session, plan, bound, plan.result_of(result, n), evidence)
 
 
-def _trace(
-    session: Session,
-    plan: Plan,
-    bound: Kwargs,
-    result: Any,
-    written: list[Tensor],
-    evidence: Evidence,
-) -> None:
-    inputs = parts(list(bound.values()))
+def outputs_of(plan: Plan, bound: Kwargs, result: Any) -> list[Tensor]:
+    """What an op has made, then what it has written to. A view of an operand is neither."""
+    operands = set(map(private.storage_key, parts(bound)))
+    fresh = [part for part in parts(result) if private.storage_key(part) not in operands]
+    return fresh + parts([bound[name] for _, name in plan.written])
+
+
+def _trace(session: Session, plan: Plan, bound: Kwargs, result: Any, evidence: Evidence) -> None:
     if isinstance(result, bool):  # as from torch.equal
-        return session.op_tested(plan.name, inputs, ())
-    outputs = parts(result[0] if plan.first_output_only and isinstance(result, tuple) else result)
-    keys = set(map(private.storage_key, inputs))
-    fresh = [output for output in outputs if private.storage_key(output) not in keys]
-    outputs = [*fresh, *written]
+        return session.op_tested(plan.name, parts(bound), ())
+    outputs = outputs_of(plan, bound, result)
     floats = [output for output in outputs if is_float(output)]
-    if any_bad(floats):
-        numbers = outputs
-    else:
-        _forget_overwritten(session, written)
-        stained = (
-            any(session.tracer.shadow(t) or kinds(t) for t in inputs)
-            if len(floats) < len(outputs)
-            else False
-        )
-        if not stained:
+    if not any_bad(floats):
+        _forget_overwritten(session, floats)
+        if len(floats) == len(outputs):
+            return None
+        inputs = parts(bound)
+        if not any(session.tracer.shadow(tensor) or kinds(tensor) for tensor in inputs):
             return None
         if plan.family == "copy" and _copies_a_storage(session, bound["self"], bound["src"]):
             return None
         if not floats:
-            session.op_tested(
-                plan.name, [t for t in inputs if _is_tested(session, t, outputs)], fresh
-            )
-        numbers = [output for output in outputs if output.dtype != torch.bool]
-    if numbers:
+            makes_booleans = outputs[0].dtype == torch.bool
+            tested = [t for t in inputs if makes_booleans or _is_tested(session, t)]
+            session.op_tested(plan.name, tested, outputs)
+    if numbers := [output for output in outputs if output.dtype != torch.bool]:
         call = describe(plan, bound, evidence, numbers[0])
         traced = [output if output.dtype != torch.bool else None for output in outputs]
-        session.op_ran(call, traced, in_place=bool(written), grad=torch.is_grad_enabled())
+        session.op_ran(call, traced, in_place=bool(plan.written), grad=torch.is_grad_enabled())
 
 
-def _is_tested(session: Session, operand: Tensor, outputs: list[Tensor]) -> bool:
-    shadow = session.tracer.shadow(operand)
-    return outputs[0].dtype == torch.bool or (shadow is not None and shadow.tested)
+def _is_tested(session: Session, tensor: Tensor) -> bool:
+    shadow = session.tracer.shadow(tensor)
+    return shadow is not None and shadow.tested
 
 
 def _copies_a_storage(session: Session, target: Tensor, source: Tensor) -> bool:
@@ -125,13 +114,14 @@ def _copies_a_storage(session: Session, target: Tensor, source: Tensor) -> bool:
         return False
     region = session.framework.region(target)
     if region.whole and session.framework.region(source).whole:
-        session.tracer.ledger.keep(region, shadow.copy())
+        session.tracer.ledger.keep(region.key, region.storage, shadow.copy())
     return True
 
 
 def _forget_overwritten(session: Session, written: list[Tensor]) -> None:
     for tensor in written:
-        if is_float(tensor) and session.tracer.shadow(tensor):
+        if is_float(tensor) and (shadow := session.tracer.shadow(tensor)):
+            shadow.untouched = None
             region = session.framework.region(tensor)
             if region.whole:
                 session.tracer.ledger.forget(region.key)
@@ -139,38 +129,33 @@ def _forget_overwritten(session: Session, written: list[Tensor]) -> None:
 
 def _arrived(session: Session, plan: Plan, result: Any) -> None:
     for tensor in parts(result):
-        if not kinds(tensor) or session.tracer.shadow(tensor):
-            continue
-        if plan.family in families.UNINITIALISED:
-            session.tracer.arrive(tensor, plan.name, "uninitialised")
-            continue
-        if plan.family == "set":
-            stain = session.tracer.arrive(tensor, plan.name, "input")
-        elif not tensor.untyped_storage().resizable():
-            stain = session.tracer.arrive(tensor, "from_numpy", "input", "numpy")
-        elif _is_assigned():
-            stain = session.tracer.arrive(tensor, "setitem", "written")
-        else:
-            stain = session.tracer.arrive(
-                tensor, "tensor", "input", "tolist" if tensor.ndim else "item"
-            )
-        session.any_output(plan.name, stain)
+        if (found := kinds(tensor)) and not session.tracer.shadow(tensor):
+            op, nature, way = arrival_of(plan, tensor)
+            at = session.tracer.situation(op)
+            trail = session.tracer.arrive(tensor, found, at, nature, way)
+            if nature != "uninitialised":
+                session.strict(at, trail, found)
 
 
-def _is_assigned() -> bool:
-    """Whether the caller is running `x[index] = number`, which makes a tensor of the number."""
-    frames = frames_from(inspect.currentframe())
+def arrival_of(plan: Plan, tensor: Tensor) -> tuple[str, str, str]:
+    """The user's name for the op, the nature of its values, and how they may have left torch."""
+    if plan.family in families.UNINITIALISED:
+        return plan.name, "uninitialised", ""
+    if plan.family == "set":
+        return plan.name, "input", ""
+    if not tensor.untyped_storage().resizable():
+        return "from_numpy", "input", "numpy"
+    frames = frames_from(sys._getframe(1))
     caller = next((f for f in frames if roles[f.f_code.co_filename] != PLUMBING), None)
-    return caller is not None and dis.opname[caller.f_code.co_code[caller.f_lasti]] in (
-        "STORE_SUBSCR",
-        "STORE_SLICE",
-    )
+    if caller is not None and dis.opname[caller.f_code.co_code[caller.f_lasti]] in _ASSIGNMENTS:
+        return "setitem", "written", ""
+    return "tensor", "input", "tolist" if tensor.ndim else "item"
 
 
 def op_raised(session: Session, plan: Plan, args: Args, kwargs: Kwargs, error: Exception) -> bool:
     def is_the_cause() -> bool:
         """An op that fails in the same way on good values has some other complaint."""
-        if not plan.is_builtin or isinstance(error, torch.linalg.LinAlgError):
+        if not plan.is_builtin or "linalg" in plan.name:
             return True
         tame_args, tame_kwargs = private.tree_map(
             lambda value: _tamed(session, value), (args, kwargs)

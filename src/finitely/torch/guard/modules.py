@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import inspect
+import sys
 import weakref
 from contextlib import ExitStack
 from typing import Any
@@ -47,7 +47,7 @@ def _following(call: Function) -> Function:
             result = call(module, *args, **kwargs)
         finally:
             here.scope = outer
-        if name:
+        if name and (session.state.has_news() or not torch.is_grad_enabled()):
             session.attend(session.model_returned, name, result, torch.is_grad_enabled())
         return result
 
@@ -80,7 +80,7 @@ def _outermost_called(session: Session, module: torch.nn.Module, inputs: object)
 def _adopt(session: Session, model: torch.nn.Module) -> bool:
     """Name a model's parts, and put its state in use."""
     has_state = next(session.framework.module_state(model), None) is not None
-    name = (has_state and variable_name(model, inspect.currentframe())) or type(model).__name__
+    name = (has_state and variable_name(model, sys._getframe(1))) or type(model).__name__
     models = session.inquest.inventory.models
     for path, module in model.named_modules():
         path = path.replace("_orig_mod.", "").removesuffix("_orig_mod")

@@ -82,12 +82,28 @@ class Plan:
             for n, argument in enumerate(self.arguments)
         }
 
+    def items(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[dict[str, Any]]:
+        """The arguments of each item of a foreach op. Any other op is one item."""
+        bound = self.bind(args, kwargs)
+        if not self.is_foreach:
+            return [bound]
+        return [
+            {name: v[n] if isinstance(v, list | tuple) and v else v for name, v in bound.items()}
+            for n in range(len(args[0]))
+        ]
+
+    def result_of(self, result: Any, item: int) -> Any:
+        if self.is_foreach:
+            return None if self.written else result[item]
+        return result[0] if self.first_output_only and isinstance(result, tuple) else result
+
     def _written(self) -> list[tuple[int, str]]:
         # Batch norm updates its statistics without declaring it.
         undeclared = ("running_mean", "running_var") if "backward" not in self.name else ()
         return [
             (position, argument.name)
             for position, argument in enumerate(self.arguments)
+            if argument.name != "found_inf"
             if (argument.alias_info is not None and argument.alias_info.is_write)
             or (self.is_builtin and argument.name in undeclared)
         ]

@@ -49,7 +49,7 @@ def _testing(method: Function) -> Function:
 def _saving(save: Function) -> Function:
     def check_and_save(obj: object, *args: Any, **kwargs: Any) -> Any:
         # Before the file is opened, so that the last good checkpoint is not overwritten.
-        if (session := live_session()) and session.tracer.accidents:
+        if session := live_session():
             session.attend(_check, session, obj)
         return save(obj, *args, **kwargs)
 
@@ -57,6 +57,9 @@ def _saving(save: Function) -> Function:
 
 
 def _check(session: Session, obj: object) -> None:
+    session.settle()
+    if not session.tracer.accidents:
+        return
     session.state.sweep("save")
     finder = _TensorFinder(io.BytesIO())
     try:

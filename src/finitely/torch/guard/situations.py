@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import inspect
 import os
 import re
+import sys
 import threading
 import weakref
 from array import array
@@ -108,7 +108,7 @@ def remember_forward(op: str, next_number: int, nodes: int, frame: FrameType) ->
 
 
 def situation(op: str, moment: Moment) -> Situation:
-    frame, node = inspect.currentframe(), private.current_autograd_node()
+    frame, node = sys._getframe(1), private.current_autograd_node()
     phase, boundary = "forward" if node is None else "backward", None
     for boundary in frames_from(frame):
         code = boundary.f_code

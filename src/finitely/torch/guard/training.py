@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
+import sys
 import weakref
 from contextlib import ExitStack
+from types import FrameType
 from typing import Any
 
 import torch
@@ -36,29 +39,31 @@ def _following_backward(run: Function) -> Function:
             session.clock.backward_ran()
         if session is None or not session.live:
             return run(roots, *args, accumulate_grad=accumulate_grad, **kwargs)
-        training = session.training
         if not outer:  # a reentrant checkpoint runs a pass within the pass
-            session.attend(_backward_begins, session, roots)
-        here.roots, training.in_backward = (*outer, *roots), True
+            unscaled, here.unscaled_loss = here.unscaled_loss, None
+            session.training.backward_begins()
+            if session.steps.marks:
+                session.attend(session.steps.forget_cleared)
+                session.refresh()
+        here.roots, session.training.in_backward = (*outer, *roots), True
         try:
             results = run(roots, *args, accumulate_grad=accumulate_grad, **kwargs)
         finally:
-            here.roots, training.in_backward = outer, bool(outer)
+            here.roots, session.training.in_backward = outer, bool(outer)
         if not outer:
             returned = None if accumulate_grad else [r for r in results if r is not None]
-            session.attend(training.backward_ended, lambda: _leaves(session, roots), returned)
+            session.attend(_backward_ended, session, roots, unscaled, returned)
         return results
 
     PHASES[run_backward.__code__] = "backward"
     return run_backward
 
 
-def _backward_begins(session: Session, roots: Any) -> None:
-    unscaled, here.unscaled_loss = here.unscaled_loss, None
-    losses = [root for root in roots if isinstance(root, torch.Tensor) and root.numel() == 1]
+def _backward_ended(session: Session, roots: Any, unscaled: Any, returned: Any) -> None:
+    scalars = [root for root in roots if isinstance(root, torch.Tensor) and root.numel() == 1]
+    losses = scalars if unscaled is None else [unscaled]
     session.deaths.moved_on()
-    session.training.backward_begins(losses if unscaled is None else [unscaled])
-    session.refresh()
+    session.training.backward_ended(losses, lambda: _leaves(session, roots), returned)
 
 
 def _leaves(session: Session, roots: Any) -> list[torch.Tensor]:
@@ -72,7 +77,9 @@ def _following_scale(scale: Function) -> Function:
     def scale_loss(scaler: torch.amp.GradScaler, outputs: Any) -> Any:
         if scaler.is_enabled() and (session := live_session()):
             reference = weakref.ref(scaler)
-            session.stalls.loss_scale = lambda: (alive := reference()) and alive.get_scale()
+            session.stalls.loss_scale = lambda: (
+                alive.get_scale() if (alive := reference()) else None
+            )
             if isinstance(outputs, torch.Tensor) and outputs.numel() == 1:
                 here.unscaled_loss = outputs.detach()
         return scale(scaler, outputs)
@@ -81,11 +88,10 @@ def _following_scale(scale: Function) -> Function:
 
 
 def _step_begins(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    session, frames = here.session, list(frames_from(inspect.currentframe()))
-    # One optimizer may wrap another. A step that raised never ended, and is no longer running.
-    if session is None or (here.step is not None and here.step[1] in map(id, frames[2:])):
+    session, caller = here.session, sys._getframe(1)
+    if session is None or (here.step is not None and _is_within(here.step[1], caller)):
         return None
-    here.step = optimizer, id(frames[1])
+    here.step = optimizer, id(caller)
     closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
     if not callable(closure):
         _update_begins(session, optimizer)
@@ -108,6 +114,11 @@ def _step_begins(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     return (args[0], run_closure, *args[2:]), kwargs
 
 
+def _is_within(step: int, caller: FrameType) -> bool:
+    """One optimizer may wrap another. But a step that raised never ended, and is not running."""
+    return any(id(f) == step and f.f_code is caller.f_code for f in frames_from(caller.f_back))
+
+
 def _update_begins(session: Session, optimizer: Any) -> None:
     session.clock.step_begins(optimizer)
     session.refresh()
@@ -118,23 +129,30 @@ def _update_begins(session: Session, optimizer: Any) -> None:
 
 def _check_gradients(session: Session, optimizer: Any) -> None:
     found_inf = getattr(optimizer, "found_inf", None)  # a scaler tells a fused step to do nothing
-    skips = isinstance(found_inf, torch.Tensor) and found_inf.item()
-    # Someone else's optimizer may clean or skip bad gradients itself.
-    is_torchs = inspect.unwrap(type(optimizer).step).__module__.startswith("torch.optim.")
-    session.training.update_begins(
-        optimizer, _name(optimizer), can_stop=is_torchs, skips=bool(skips)
-    )
+
+    def skips() -> bool:
+        return isinstance(found_inf, torch.Tensor) and bool(found_inf.item())
+
+    session.training.update_begins(optimizer, _name(optimizer), _is_torchs(type(optimizer)), skips)
+
+
+@functools.lru_cache(maxsize=32)
+def _is_torchs(kind: Any) -> bool:
+    """Someone else's optimizer may clean or skip bad gradients itself."""
+    return inspect.unwrap(kind.step).__module__.startswith("torch.optim.")  # type: ignore[no-any-return]
 
 
 def _step_ends(optimizer: Any, args: object, kwargs: object) -> None:
-    session, caller = here.session, inspect.currentframe()
-    if session is None or here.step is None or here.step[1] != id(caller and caller.f_back):
+    session = here.session
+    if session is None or here.step is None or here.step[1] != id(sys._getframe(1)):
         return
     here.step, session.training.in_step, clean = None, False, False
     try:
-        clean = bool(
-            session.live and session.attend(session.training.update_ended, _name(optimizer))
-        )
+        if session.live:
+            training = session.training
+            clean = training.is_quiet() or bool(
+                session.attend(training.update_ended, _name(optimizer))
+            )
     finally:
         session.clock.step_ends(optimizer, clean)
         session.refresh()

@@ -39,6 +39,8 @@ def _sending(reduce: Function) -> Function:
 
 
 def _shadows(session: Session, tensor: torch.Tensor) -> list[Shadow | None]:
+    if session.tape_for(tensor):
+        session.settle()
     return [session.tracer.shadow(part) for part in parts(tensor)]
 
 
@@ -56,7 +58,7 @@ def _keep(session: Session, tensor: torch.Tensor, shadows: list[Shadow | None]) 
     for part, shadow in zip(parts(tensor), shadows, strict=True):
         if shadow is None:
             continue
-        session.tracer.ledger.keep(session.framework.region(part), shadow)
+        session.tracer.ledger.keep(private.storage_key(part), part.untyped_storage(), shadow)
         for birth in (trail.birth for trail in shadow.trails):
             origin = birth.details
             # A spawned worker that only collates has no frame of the user's.

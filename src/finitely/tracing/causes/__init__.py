@@ -36,6 +36,12 @@ CAUSES: tuple[Callable[[Scene], Explanation | None], ...] = (
 def explain(scene: Scene) -> Explanation:
     for cause in CAUSES:
         if explanation := cause(scene):
+            if scene.at.phase == "backward" and cause.__module__ == arithmetic.__name__:
+                # The operands are the framework's own, so the user's names do not apply.
+                reason = f"Within the gradient of {scene.op}: {explanation.reason}"
+                return Explanation(
+                    explanation.cause, reason, explanation.fix if scene.parents else None
+                )
             return explanation
     shown = [
         f"{operand.name} {'is ' + words.number(met) if met is not None else 'reaches ' + largest(values)}"

@@ -10,13 +10,15 @@ from finitely.tracing.ledger import Stain
 from finitely.tracing.trails import Situation
 
 
-def explain_arrival(nature: str, at: Situation, stain: Stain, name: str = "") -> Explanation:
-    values = words.kinds(stain.kinds)
+def explain_arrival(
+    nature: str, at: Situation, kinds: int, stain: Stain | None, name: str
+) -> Explanation:
+    values = words.kinds(kinds)
     if nature == "written":  # masks come by the thousand, so they are not searched
         return Explanation(
             "written", f"This line writes {values}, which was later used as a number."
         )
-    where = extent(stain.bad)
+    where = extent(stain.bad) if stain else ""
     written = expressions.parse(expressions.source_at(at.site.user))
     if nature == "uninitialised":
         reason = (

@@ -12,13 +12,13 @@ from finitely.tracing.causes.arithmetic import DOMAINS, clamp_into_domain, offse
 from finitely.tracing.causes.scene import Explanation, Scene, extent
 
 MASKED_TOO_LATE = (
-    "A mask hides this value in the forward pass, but not in the backward pass, where its "
-    "gradient of 0 times a slope that is not finite is NaN."
+    "The loss is finite, because a mask, `where` or a saturating op hid this value. The backward "
+    "pass still goes through it, and a gradient of 0 times a slope that is not finite is NaN."
 )
 MASK_EARLIER = "Mask or clamp the operand before the op, as well as the result after it."
 
 # Ops whose slope is not finite at some points: the saved operand to look at, and those points.
-_POLES: dict[str, tuple[str, tuple[float, ...]]] = {
+POLES: dict[str, tuple[str, tuple[float, ...]]] = {
     **dict.fromkeys(("sqrt", "log", "log2", "log10", "pow", "atan2", "angle"), ("self", (0,))),
     **dict.fromkeys(("acos", "asin", "atanh", "arccos", "arcsin", "erfinv"), ("self", (1, -1))),
     **dict.fromkeys(("rsqrt", "reciprocal"), ("self", (0,))),
@@ -62,9 +62,9 @@ def infinite_slope(scene: Scene) -> Explanation | None:
             f"The gradient of {name} divides by the gaps between its values, and two are equal."
         )
         return Explanation("infinite-slope", reason)
-    if name not in _POLES:
+    if name not in POLES:
         return None
-    operand, poles = _POLES[name]
+    operand, poles = POLES[name]
     saved = scene.call.saved()
     values = saved.get(operand, saved.get("result") if name == "sqrt" else None)
     if values is not None:

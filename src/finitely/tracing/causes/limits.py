@@ -37,7 +37,7 @@ def narrowing_cast(scene: Scene) -> Explanation | None:
 
 def overflow(scene: Scene) -> Explanation | None:
     known = [values for values in scene.operands if values is not None and values.size]
-    if not cmath.isinf(scene.outcome) or scene.parents or not scene.operands:
+    if not cmath.isinf(scene.outcome) or scene.parents or scene.call.is_custom:
         return None
     if scene.call.flow is Flow.POINTWISE and any(met is not None for met in scene.met):
         if 0 in scene.met and scene.call.family not in ("addcmul", "addcdiv", "lerp"):

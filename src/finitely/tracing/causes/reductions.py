@@ -29,11 +29,10 @@ def fully_masked_row(scene: Scene) -> Explanation | None:
     row = [str(n) for n in np.unravel_index(np.argmax(empty), empty.shape)]
     row.insert(axis % (len(row) + 1), ":")
     count = int(np.count_nonzero(empty))
-    reason = (
-        f"Row [{', '.join(row)}] is masked with -Inf from end to end, so it has no key to attend "
-        f"to and its softmax is 0 / 0. That holds for {count:,} of "
-        f"{words.counted(empty.size, 'row')}."
-    )
+    subject = f"Row [{', '.join(row)}]" if empty.ndim else "The operand"
+    reason = f"{subject} is masked with -Inf from end to end: with no key left, softmax is 0 / 0."
+    if empty.size > 1:
+        reason += f" That holds for {count:,} of {words.counted(empty.size, 'row')}."
     advice = (
         "Leave every row one key, or mask with a finite number, which makes such a row uniform."
     )

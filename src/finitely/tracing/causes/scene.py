@@ -72,6 +72,8 @@ class Scene:
 
     def expression(self, *names: str, operands: int = 1) -> Expression | None:
         """The user's expression, if it calls one of `names` itself."""
+        if self.at.phase == "backward" and self.op not in names:
+            return None
         found = expressions.parse(expressions.source_at(self.at.site.user))
         return found if found and found.name in names and len(found.operands) >= operands else None
 

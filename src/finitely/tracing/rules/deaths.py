@@ -60,7 +60,7 @@ class DeathRule:
         if (culprit := self.culprit(error)) is None:
             return
         trail, at, detail = culprit
-        how = f"exit {error.code!r}" if isinstance(error, SystemExit) else type(error).__name__
+        how = type(error).__name__
         summary = f"The program died of a non-finite value{self.inquest.when(at)}: {how}"
         self.inquest.convict("death", trail, at, summary, detail)
 

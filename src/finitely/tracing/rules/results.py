@@ -19,7 +19,7 @@ from finitely.tracing.trails import Trail
 LARGE_MATRIX, LARGE_VECTOR = 64, 1024
 
 
-def _accidental(trail: Trail, is_nan: bool) -> bool:
+def is_accidental(trail: Trail, is_nan: bool) -> bool:
     return not trail.deliberate and (is_nan or trail.birth.nature == "computed")
 
 
@@ -33,13 +33,13 @@ class ResultRule:
 
     def returned(self, tensor: Tensor, stain: Stain, name: str, op: str) -> None:
         """With gradients off, a model or a loss has returned `tensor`."""
-        if not stain.kinds or stain.culprit(_accidental) is None:
+        if not stain.kinds or stain.culprit(is_accidental) is None:
             return
         at = self.tracer.situation(op)
         detail = f"returned {words.kinds(stain.kinds)}{extent(stain.bad)}"
         trails = [
             replace(trail.after("result", at, detail), returned_by=name)
-            if _accidental(trail, bool(stain.nan.any())) and not trail.returned_by
+            if is_accidental(trail, bool(stain.nan.any())) and not trail.returned_by
             else trail
             for trail in stain.trails
         ]
@@ -79,4 +79,4 @@ class ResultRule:
         size = stain.values.size
         is_large = size >= (LARGE_MATRIX if stain.values.squeeze().ndim > 1 else LARGE_VECTOR)
         # The logarithm of a sparse table of probabilities is mostly -Inf, and right.
-        return is_large and stain.kinds != NEG_INF and 2 * np.count_nonzero(stain.bad) > size
+        return is_large and stain.kinds != NEG_INF and 2 * int(np.count_nonzero(stain.bad)) > size

@@ -53,10 +53,13 @@ class StateRule:
         if self.framework.key(tensor) in self._storages:
             self.sweep(op)
 
+    def has_news(self) -> bool:
+        return self._swept_at != self.tracer.accidents
+
     def sweep(self, op: Situation | str, preposition: str = "in") -> bool:
         """Look for spoiled state, which may have been replaced as well as written to."""
         self._storages = None
-        if self._swept_at == self.tracer.accidents:
+        if not self.has_news():
             return False
         spoiled = [
             (item, stain.kinds, trail)

@@ -18,42 +18,51 @@ class Fault(NamedTuple):
     subject: str  # "loss" or "gradient"
 
 
-class _Mark(NamedTuple):
+class Gradient(NamedTuple):
+    """A leaf's gradient as a backward pass left it."""
+
     leaf: weakref.ref[Tensor]
-    gradient: weakref.ref[Tensor]
+    tensor: weakref.ref[Tensor]
     storages: frozenset[int]
+
+
+class _Mark(NamedTuple):
+    gradient: Gradient
     fault: Fault
 
 
 class StepRule:
     def __init__(self, inquest: Inquest) -> None:
         self.inquest, self.tracer, self.framework = inquest, inquest.tracer, inquest.framework
-        self.marks: dict[int, _Mark] = {}  # the gradients that came of a bad backward pass
+        self.marks: dict[int, _Mark] = {}  # by leaf: the gradients that came of a bad pass
 
-    def mark(self, leaves: Sequence[Tensor], fault: Fault) -> None:
-        for leaf in leaves:
-            known = self.marks.get(id(leaf))
-            gradient = self.framework.gradient(leaf)
-            if gradient is not None and (known is None or known.fault.subject != "loss"):
-                storages = frozenset(map(self.framework.key, self.framework.parts(gradient)))
-                self.marks[id(leaf)] = _Mark(
-                    weakref.ref(leaf), weakref.ref(gradient), storages, fault
-                )
+    def gradients_of(self, leaves: Sequence[Tensor]) -> dict[int, Gradient]:
+        framework = self.framework
+        return {
+            id(leaf): Gradient(
+                weakref.ref(leaf),
+                weakref.ref(tensor),
+                frozenset(map(framework.key, framework.parts(tensor))),
+            )
+            for leaf in leaves
+            if (tensor := framework.gradient(leaf)) is not None
+        }
 
-    def zeroed(self, tensors: Sequence[Tensor]) -> None:
-        keys = set(map(self.framework.key, tensors))
-        self._keep({n: mark for n, mark in self.marks.items() if keys.isdisjoint(mark.storages)})
+    def mark(self, gradients: dict[int, Gradient], fault: Fault) -> None:
+        for leaf, gradient in gradients.items():
+            known = self.marks.get(leaf)
+            if known is None or known.fault.subject != "loss" or not self._stands(known.gradient):
+                self.marks[leaf] = _Mark(gradient, fault)
+
+    def zeroed(self, keys: set[int]) -> None:
+        self._keep({n: m for n, m in self.marks.items() if keys.isdisjoint(m.gradient.storages)})
 
     def forget_cleared(self) -> None:
-        def stands(mark: _Mark) -> bool:
-            leaf, gradient = mark.leaf(), mark.gradient()
-            return (
-                leaf is not None
-                and gradient is not None
-                and self.framework.gradient(leaf) is gradient
-            )
+        self._keep({n: mark for n, mark in self.marks.items() if self._stands(mark.gradient)})
 
-        self._keep({n: mark for n, mark in self.marks.items() if stands(mark)})
+    def _stands(self, gradient: Gradient) -> bool:
+        leaf, tensor = gradient.leaf(), gradient.tensor()
+        return leaf is not None and tensor is not None and self.framework.gradient(leaf) is tensor
 
     def _keep(self, marks: dict[int, _Mark]) -> None:
         if self.marks and not marks:
@@ -62,12 +71,10 @@ class StepRule:
 
     def bad_loss(self, parameters: Sequence[Tensor]) -> Fault | None:
         """The bad loss that these parameters' gradients came of, if they were not cleared since."""
+        if not self.marks:
+            return None
         self.forget_cleared()
-        faults = (
-            [mark.fault for p in parameters if (mark := self.marks.get(id(p)))]
-            if self.marks
-            else []
-        )
+        faults = [mark.fault for p in parameters if (mark := self.marks.get(id(p)))]
         return next((fault for fault in faults if fault.subject == "loss"), None)
 
     def bad_gradient(self, gradients: Sequence[Tensor], op: str) -> Fault | None:
@@ -80,16 +87,14 @@ class StepRule:
         ]
         return max(faults, key=lambda fault: fault.trail.weight, default=None)
 
-    def convict(
-        self, fault: Fault, at: Situation, applied: bool, spoiled: Sequence[str] = ()
-    ) -> None:
-        what = f"{words.kinds(fault.kinds)} {fault.subject}"
+    def convict(self, fault: Fault, at: Situation, applied: bool) -> None:
+        verb = "reached" if applied else "was about to reach"
+        summary = f"{words.kinds(fault.kinds)} {fault.subject} {verb} the optimizer"
         self.inquest.convict(
             "state",
             fault.trail,
             at,
-            f"{what} {'reached' if applied else 'was about to reach'} the optimizer{self.inquest.when(at)}",
+            summary + self.inquest.when(at),
             "the update was applied" if applied else "stopped before the update",
-            spoiled=spoiled,
             loss_was_finite=fault.subject == "gradient" and bool(self.marks),
         )
