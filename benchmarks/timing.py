@@ -13,12 +13,12 @@ def interleaved(
     *,
     seconds: float = 1.0,
     least_rounds: int = 5,
-    pause: float = 0.0,
+    warm_up: float = 1e-3,
 ) -> dict[str, float]:
     """The median seconds per call of each rival, over rounds that last about `seconds` in all.
 
-    Each turn is a batch of calls that takes 2 ms or more, after a call that is not timed.
-    `pause` lets the spinning threads of one rival fall asleep before the turn of the next.
+    Each turn is a batch of calls that takes 2 ms or more, after `warm_up` seconds of calls that
+    are not timed. That should outlast the spinning of another rival's threads.
     """
     batches = {}
     for name, call in rivals.items():
@@ -32,8 +32,8 @@ def interleaved(
     while len(samples[order[0]]) < least_rounds or time.perf_counter() < deadline:
         shuffler.shuffle(order)
         for name in order:
-            time.sleep(pause)
-            if batches[name] > 1 or pause:
+            warm = time.perf_counter() + warm_up
+            while time.perf_counter() < warm:
                 rivals[name]()
             samples[name].append(_time(rivals[name], batches[name]))
     return {name: statistics.median(times) for name, times in samples.items()}

@@ -66,7 +66,8 @@ def _axis(op: str, x: Any, axis: int, dim: int | None) -> int:
 
 def _front_end(op: str, x: object) -> Any:
     # Import statements, because torch.compile can trace those and not importlib.
-    if "torch" in sys.modules and isinstance(x, sys.modules["torch"].Tensor):
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(x, torch.Tensor):
         import finitely.torch.ops as torch_ops
 
         return torch_ops

@@ -4,6 +4,7 @@ import cmath
 import dataclasses
 import functools
 import math
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -50,7 +51,7 @@ def summarize(x: Any) -> Summary:
     if isinstance(x, np.ma.MaskedArray) and not x.dtype.names:
         return at_indices(summarize(x.compressed()), np.nonzero(~np.ma.getmaskarray(x)[None])[1:])
     if isinstance(x, int):
-        return summarize(float(x))
+        return summarize(float(min(max(x, -sys.float_info.max), sys.float_info.max)))
     return sum(map(_summarize_array, _parts(x)), Summary())
 
 

@@ -186,7 +186,10 @@ class _Differentiable:
 
     def __init__(self, operator: operators.Operator, rule: type[_Rule]) -> None:
         torch.library.register_autograd(
-            operator.registered, rule.backward, setup_context=rule.setup_context, lib=operators.library
+            operator.registered,
+            rule.backward,
+            setup_context=rule.setup_context,
+            lib=operators.library,
         )
 
         def forward(ctx: Any, *inputs: Any) -> Any:
@@ -204,12 +207,14 @@ class _Differentiable:
             return self._rule.apply(*inputs)
         if torch.compiler.is_compiling() or not private.dispatcher_is_idle(inputs):
             return self._operator.registered(*inputs)
-        if torch.is_grad_enabled() and any([getattr(x, "requires_grad", False) for x in inputs]):
+        if torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in inputs):
             return self._eager.apply(*inputs)
         return self._operator.kernel(*inputs)
 
 
-_SOFTMAX = {log: _Differentiable(operators.SOFTMAX[log], _softmax_rule(log)) for log in (False, True)}
+_SOFTMAX = {
+    log: _Differentiable(operators.SOFTMAX[log], _softmax_rule(log)) for log in (False, True)
+}
 _LOGSUMEXP = _Differentiable(operators.logsumexp, _LogSumExp)
 _CROSS_ENTROPY = _Differentiable(operators.cross_entropy, _CrossEntropy)
 

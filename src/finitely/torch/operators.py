@@ -53,10 +53,11 @@ class Operator:
         return self.registered(*arguments)
 
 
-def _define(
+def define(
     schema: str, real: Callable[..., Any], fake: Callable[..., Any], vmap: Any = None
 ) -> Operator:
     name = library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    private.hide_from_compiler(getattr(real, "func", real))
     library.impl(name, real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"finitely::{name}", fake, lib=library)
     if vmap is not None:
@@ -196,42 +197,42 @@ def _cross_entropy_vmap(
 # Each by `log`.
 SOFTMAX, SOFTMAX_INTO, SOFTMAX_BACKWARD = {}, {}, {}
 for _log, _name in ((False, "softmax"), (True, "log_softmax")):
-    SOFTMAX[_log] = _define(
+    SOFTMAX[_log] = define(
         f"{_name}(Tensor x, int axis) -> Tensor",
         functools.partial(_softmax, _log),
         _fake_like,
         functools.partial(_softmax_vmap, _log),
     )
-    SOFTMAX_INTO[_log] = _define(
+    SOFTMAX_INTO[_log] = define(
         f"{_name}_into(Tensor x, int axis, Tensor(a!) out) -> ()",
         functools.partial(_softmax_into, _log),
         lambda x, axis, out: None,
     )
-    SOFTMAX_BACKWARD[_log] = _define(
+    SOFTMAX_BACKWARD[_log] = define(
         f"{_name}_backward(Tensor saved, Tensor upstream, int axis) -> Tensor",
         functools.partial(_softmax_backward, _log),
         _fake_like,
     )
 
-logsumexp = _define(
+logsumexp = define(
     "logsumexp(Tensor x, int axis) -> (Tensor logsumexp, Tensor statistics)",
     _logsumexp,
     lambda x, axis: _per_row(x, axis, 1, _fake_empty),
     _logsumexp_vmap,
 )
-logsumexp_backward = _define(
+logsumexp_backward = define(
     "logsumexp_backward(Tensor x, Tensor statistics, Tensor upstream, int axis) -> Tensor",
     _logsumexp_backward,
     _fake_like,
 )
-cross_entropy = _define(
+cross_entropy = define(
     f"cross_entropy(Tensor logits, {_OBJECTIVE}) "
     "-> (Tensor loss, Tensor logsumexp, Tensor statistics)",
     _cross_entropy,
     lambda logits, target, weight, axis, *_: _per_row(logits, axis, 2, _fake_empty),
     _cross_entropy_vmap,
 )
-cross_entropy_backward = _define(
+cross_entropy_backward = define(
     "cross_entropy_backward(Tensor logits, Tensor statistics, Tensor? loss_upstream, "
     f"Tensor? logsumexp_upstream, {_OBJECTIVE}) -> Tensor",
     _cross_entropy_backward,

@@ -26,6 +26,11 @@ def sparse_coo_values(tensor: torch.Tensor) -> torch.Tensor:
     return tensor._values()
 
 
+def device_for_collectives(group: Any) -> str:
+    """A type of device that the group's back end takes, the same on every rank."""
+    return torch.distributed.distributed_c10d._get_object_coll_device(group)
+
+
 def is_transforming() -> bool:
     """Whether a `torch.func` transform or forward-mode differentiation is under way."""
     return (
@@ -134,3 +139,11 @@ def dispatcher_is_idle(arguments: tuple[object, ...]) -> bool:
         elif isinstance(argument, torch.Tensor):
             return False
     return not (keys & ~_PLAIN_KEYS or torch._C._autograd._profiler_enabled())
+
+
+def hide_from_compiler(function: Any) -> None:
+    """`torch.compiler.disable`, but with no import of the compiler and no cost per call."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    function._torchdynamo_disable = True

@@ -17,7 +17,7 @@ from finitely.kernels.cpu.scan import (
     scan_spans,
     strided_span,
 )
-from finitely.kernels.formats import INF, NON_FINITE, negated
+from finitely.kernels.formats import INF, NAN, NEG_INF, NON_FINITE, POS_INF, negated
 from finitely.numpy import scans as numpy_scans
 from finitely.numpy.views import dtype_named, view_of
 from finitely.summary import Summary
@@ -80,7 +80,9 @@ def kinds_of_all(tensors: Iterable[torch.Tensor], enough: int = 0) -> int:
             alive.append(tensor)
             continue
         for part in _parts(tensor):
-            if not _in_cpu_memory(part):
+            if private.overrides_dispatch(type(part)):
+                found |= _kinds_of_subclass(part)
+            elif not part.is_cpu:
                 elsewhere.append(part)
             elif part.is_neg() or part.is_conj():
                 found |= _kinds_with_lazy_signs(part)
@@ -196,6 +198,17 @@ def _span(tensor: torch.Tensor) -> Span:
     return strided_span(_PATTERNS[tensor.dtype], tensor.data_ptr(), size, tensor.shape, strides)
 
 
+def _kinds_of_subclass(tensor: torch.Tensor) -> int:
+    """By its own ops, and few of them: such a class may support little else, not even `tolist`."""
+    values = tensor.detach()
+    if values.is_complex():
+        values = torch.view_as_real(values.resolve_conj())
+    if values.sum().isfinite().item():
+        return 0
+    masks = {NAN: values.isnan(), POS_INF: values.isposinf(), NEG_INF: values.isneginf()}
+    return sum(kind for kind, mask in masks.items() if mask.any().item())
+
+
 def _kinds_with_lazy_signs(tensor: torch.Tensor) -> int:
     """A lazy negation or conjugate changes signs only when it is read."""
     if tensor.is_conj():
@@ -214,3 +227,8 @@ def _as_array(tensor: torch.Tensor) -> NDArray[Any]:
     dtype = dtype_named(str(tensor.dtype).removeprefix("torch."))
     strides = [stride * tensor.itemsize for stride in tensor.stride()]
     return view_of(tensor.data_ptr(), tensor.shape, strides, dtype, owner=tensor)
+
+
+# `torch.compile` must break its graph at a scan, and not trace into it.
+for _entry in (kinds, kinds_of_all, summarize):
+    private.hide_from_compiler(_entry)

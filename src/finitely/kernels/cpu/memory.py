@@ -51,6 +51,7 @@ class Memory:
         self.storage = storage
         self.kind = Pointer(storage)
         self.stored, self.computed = _STORAGE[storage]
+        self.item_size = bits_of(self.stored) // 8
         self.lanes = 8 * VECTOR_BYTES // bits_of(self.computed)
 
     def at(self, index: Lanes | int, shape: ir.Type) -> ir.Value:
@@ -78,7 +79,7 @@ def pointer(address: Lanes, storage: str) -> Memory:
 
 @formula
 def advance(memory: Memory, count: Lanes | int) -> Memory:
-    return Memory(memory.address + count * (bits_of(memory.stored) // 8), memory.storage)
+    return Memory(memory.address + count * memory.item_size, memory.storage)
 
 
 @formula
@@ -122,6 +123,13 @@ def store(memory: Memory, index: Lanes | int, values: Lanes) -> None:
     values.builder.store(raw, memory.at(index, raw.type), align=1)
 
 
+def store_past_cache(memory: Memory, index: Lanes, values: Lanes) -> None:
+    """The address must be a multiple of the size of the stored vector."""
+    builder, raw = values.builder, memory.encode(values).value
+    stored = builder.store(raw, memory.at(index, raw.type), align=memory.item_size * memory.lanes)
+    stored.set_metadata("nontemporal", builder.module.add_metadata([I32(1)]))
+
+
 @formula
 def store_part(memory: Memory, index: Lanes | int, count: Lanes, values: Lanes) -> None:
     """Write only the first `count` lanes."""
@@ -150,8 +158,8 @@ def word(address: Lanes, index: Lanes | int) -> Lanes:
 
 @formula
 def prefetch(memory: Memory, index: Lanes | int) -> None:
-    """Ask for a cache line that will soon be read. Any address is allowed."""
-    operands = memory.at(index, I8), I32(0), I32(3), I32(1)
+    """Bring a line into the second-level cache. Any address is allowed."""
+    operands = memory.at(index, I8), I32(0), I32(2), I32(1)
     memory.address.call_named("llvm.prefetch.p0", ir.VoidType(), *operands)
 
 

@@ -19,17 +19,15 @@ def softmax_backward(saved: Array, upstream: Array, layout: Layout, log: bool, o
 
 
 def _log_softmax(tile: Tile, x: Memory, out: Memory) -> None:
-    tile.will_write(out)
+    write = tile.writer(out, lambda x, top, excess: (x - top) - excess, x, numbers=2)
     top, rest = maximum_and_rest(tile, x)
-    [excess] = tile.compute(lambda top, rest: [nan_unless_finite(top, log1p(rest))], top, rest)
-    tile.map(out, lambda x, top, excess: (x - top) - excess, x, top, excess)
+    write(top, *tile.compute(lambda top, rest: [nan_unless_finite(top, log1p(rest))], top, rest))
 
 
 def _softmax(tile: Tile, x: Memory, out: Memory) -> None:
-    tile.will_write(out)
+    write = tile.writer(out, lambda x, top, scale: exp(x - top) * scale, x, numbers=2)
     top, rest = maximum_and_rest(tile, x)
-    [scale] = tile.compute(lambda top, rest: [top_probability(top, rest)], top, rest)
-    tile.map(out, lambda x, top, scale: exp(x - top) * scale, x, top, scale)
+    write(top, *tile.compute(lambda top, rest: [top_probability(top, rest)], top, rest))
 
 
 def _gradient(p: Lanes, upstream: Lanes, total: Lanes, log: bool) -> Lanes:
@@ -41,9 +39,8 @@ def _backward_from_result(tile: Tile, y: Memory, upstream: Memory, out: Memory, 
     def gradient(y: Lanes, upstream: Lanes, total: Lanes) -> Lanes:
         return _gradient(exp(y) if log else y, upstream, total, log)
 
-    tile.will_write(out)
-    [total] = tile.sums(1, lambda y, upstream: [upstream if log else y * upstream], y, upstream)
-    tile.map(out, gradient, y, upstream, total)
+    write = tile.writer(out, gradient, y, upstream, numbers=1)
+    write(*tile.sums(1, lambda y, upstream: [upstream if log else y * upstream], y, upstream))
 
 
 def _backward_from_input(tile: Tile, x: Memory, upstream: Memory, out: Memory, log: bool) -> None:
@@ -57,6 +54,6 @@ def _backward_from_input(tile: Tile, x: Memory, upstream: Memory, out: Memory, l
     def gradient(x: Lanes, upstream: Lanes, top: Lanes, scale: Lanes, total: Lanes) -> Lanes:
         return _gradient(exp(x - top) * scale, upstream, total, log)
 
-    tile.will_write(out)
+    write = tile.writer(out, gradient, x, upstream, numbers=3)
     top, rest, total = maximum_and_rest(tile, x, None, 1, term, upstream)
-    tile.map(out, gradient, x, upstream, top, *tile.compute(normalize, top, rest, total))
+    write(top, *tile.compute(normalize, top, rest, total))

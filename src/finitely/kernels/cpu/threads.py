@@ -27,7 +27,7 @@ from finitely.kernels.cpu.vector import formula
 # thread is done before a second has woken.
 SERIAL_WORK = 1 << 18
 _SERIAL_WORK_WITHOUT_OPENMP = 1 << 23
-_PIECE_WORK = 1 << 21
+_PIECE_WORK = 1 << 22
 _MOST_PIECES_PER_THREAD = 32
 
 _KERNEL, _JOB, _COUNT, _PIECE, _ENOUGH, _NEXT, _RESULT = range(7)

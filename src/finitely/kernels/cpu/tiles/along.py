@@ -1,7 +1,7 @@
 """Contiguous rows, with vectors along each row."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from finitely.kernels.cpu.control import Variable, loop, when
@@ -39,6 +39,13 @@ _CHAINS = 4
 _Sources = list[Memory | Lanes | None]
 
 
+class SideWork(NamedTuple):
+    """Done while a row is summed: at the column of each whole vector, and where they end."""
+
+    at_vector: Callable[[Lanes], None] = lambda column: None
+    at_end: Callable[[Lanes], None] = lambda column: None
+
+
 class Along(Tile):
     def __init__(self, geometry: Geometry, number: Lanes, working: str) -> None:
         super().__init__(geometry, number, working)
@@ -58,7 +65,7 @@ class Along(Tile):
         reduce_row = self._sum_row if reduction is SUM else self._reduce_row
         with loop(0, self.rows, self.lanes) as group:
             with loop(0, (self.rows - group).call("smin", self.lanes)) as slot:
-                row = _Row(reduction, terms, self._sources(operands, group + slot))
+                row = _Row(reduction, terms, self.sources(operands, group + slot))
                 vectors = reduce_row(row, count, group + slot)
                 for memory, vector in zip(pending, vectors, strict=True):
                     store(memory, slot * self.lanes, vector)
@@ -69,13 +76,16 @@ class Along(Tile):
 
     def map(self, out: Memory, function: Function, *operands: Operand) -> None:
         with self.each_row() as row:
-            sources, target = self._sources(operands, row), advance(out, self.index(row, 0))
+            sources, target = self.sources(operands, row), advance(out, self.index(row, 0))
             whole = self._end_of_whole(self.lanes)
             with loop(self.start, whole, self.lanes) as column:
-                store(target, column, function(*_at(sources, column, None)))
+                store(target, column, function(*vectors_at(sources, column, None)))
             with when(whole < self.stop):
                 count = self.stop - whole
-                store_some(target, whole, count, function(*_at(sources, whole, count)))
+                store_some(target, whole, count, function(*vectors_at(sources, whole, count)))
+
+    def side_work(self, row: Lanes) -> SideWork:
+        return SideWork()
 
     def _sum_row(self, row: "_Row", count: int, number: Lanes) -> list[Lanes]:
         totals, blocks = self._accumulators(row, count), self._accumulators(row, count)
@@ -83,11 +93,12 @@ class Along(Tile):
         # This pass computes most, so it is the one in which to wait for memory.
         next_tile = self.rows * self.geometry.classes
         ahead = [advance(source, next_tile) for source in row.sources if isinstance(source, Memory)]
-        ahead += [advance(out, self.index(number, 0)) for out in self.outputs]
+        side_work = self.side_work(number)
         with loop(self.start, whole, step) as first:
             last = (first + step).call("smin", whole)
             with loop(first, last, self.lanes) as column:
                 row.add(blocks, column)
+                side_work.at_vector(column)
                 for memory in ahead:
                     prefetch(memory, column)
             with when(last < whole):
@@ -97,6 +108,7 @@ class Along(Tile):
                     block.set(lost)
         with when(whole < self.stop):
             row.add(blocks, whole, self.stop - whole)
+        side_work.at_end(whole)
         return [total.get() + block.get() for total, block in zip(totals, blocks, strict=True)]
 
     def _reduce_row(self, row: "_Row", count: int, _number: Lanes) -> list[Lanes]:
@@ -121,7 +133,7 @@ class Along(Tile):
     def _end_of_whole(self, step: int) -> Lanes:
         return self.start + ((self.stop - self.start) & -step)
 
-    def _sources(self, operands: Sequence[Operand], row: Lanes) -> _Sources:
+    def sources(self, operands: Sequence[Operand], row: Lanes) -> _Sources:
         def source(operand: Operand) -> Memory | Lanes | None:
             if isinstance(operand, PerRow):
                 return self.zero.like(read(operand.memory, row))
@@ -140,7 +152,7 @@ class _Row(NamedTuple):
     sources: _Sources
 
     def add(self, accumulators: list[Variable], column: Lanes, count: Lanes | None = None) -> None:
-        terms = self.terms(*_at(self.sources, column, count))
+        terms = self.terms(*vectors_at(self.sources, column, count))
         for accumulator, term in zip(accumulators, terms, strict=True):
             combined = self.reduction.combine(accumulator.get(), term)
             if count is not None:
@@ -148,7 +160,7 @@ class _Row(NamedTuple):
             accumulator.set(combined)
 
 
-def _at(sources: _Sources, column: Lanes, count: Lanes | None) -> list[Lanes | None]:
+def vectors_at(sources: _Sources, column: Lanes, count: Lanes | None) -> list[Lanes | None]:
     return [load_some(s, column, count) if isinstance(s, Memory) else s for s in sources]
 
 

@@ -10,11 +10,12 @@ from typing import Any
 from finitely.kernels.backends import Layout
 from finitely.kernels.cpu import threads
 from finitely.kernels.cpu.compiling import Kernel, kernel
+from finitely.kernels.cpu.control import Variable, loop
 from finitely.kernels.cpu.lanes import Lanes
 from finitely.kernels.cpu.memory import Memory, read, word
 from finitely.kernels.cpu.tiles.across import Across
-from finitely.kernels.cpu.tiles.along import Along
 from finitely.kernels.cpu.tiles.narrow import Narrow
+from finitely.kernels.cpu.tiles.overlapped import Overlapped, Streamed
 from finitely.kernels.cpu.tiles.segment import LAUNCH_AGAIN, MOST_RESULTS, Segment
 from finitely.kernels.cpu.tiles.tile import MOST_ROWS, Geometry, Tile
 from finitely.kernels.cpu.vector import formula
@@ -22,7 +23,9 @@ from finitely.kernels.cpu.vector import formula
 Op = Callable[..., None]
 
 _WIDEST_NARROW_ROW = 8
-_TILE_ELEMENTS = 2048  # in float32, a tile, its output and the next fit the first-level cache
+_TILE_ELEMENTS = 8192  # enough to spread the cost of the per-row steps, and far within the cache
+_NARROWEST_STREAMED_ROW = 1024
+_STREAMED_BYTES = 1 << 25
 _FEW_ROWS = 8
 _SHORTEST_SEGMENT = 1 << 15
 _MOST_SEGMENTS = 64
@@ -52,7 +55,14 @@ def launch(op: Op, layout: Layout, *arguments: Any, window: range | None = None)
         segments = min(width // (2 * _SHORTEST_SEGMENT) * 2, _MOST_SEGMENTS)
         tile, tile_rows, tiles = "segment", 1, outer * segments
     else:
-        tile = str(width) if 0 < width == classes <= _WIDEST_NARROW_ROW else "along"
+        tile = "along"
+        if 0 < width == classes <= _WIDEST_NARROW_ROW:
+            tile = str(width)
+        elif (
+            width >= _NARROWEST_STREAMED_ROW
+            and outer * width * arguments[0].itemsize >= _STREAMED_BYTES
+        ):
+            tile = "streamed"
         tile_rows = _TILE_ELEMENTS // (width or 1)
         tile_rows = min(tile_rows & -16, MOST_ROWS) or tile_rows or 1
         tiles = -(-outer // tile_rows)
@@ -102,38 +112,42 @@ def _compile(op: Op, tile: str, kinds: tuple[Any, ...]) -> tuple[Kernel, Callabl
     _variants[variant] = op, tile, kinds
 
     def tiles(job: int, start: int, stop: int) -> int:
-        flags = 0
-        while start < stop:
-            flags |= _do_tile(variant, job, start)
-            start += 1
-        return flags
+        return _do_tiles(variant, job, start, stop)
 
     codes = "q" * _ARGUMENTS + "".join("d" if kind is float else "q" for kind in kinds)
     return kernel(tiles, variant), struct.Struct(codes).pack
 
 
 @formula
-def _do_tile(variant: str, job: Lanes, number: Lanes) -> Lanes:
+def _do_tiles(variant: str, job: Lanes, start: Lanes, stop: Lanes) -> Lanes:
     op, tile_kind, kinds = _variants[variant]
     working = "float64" if kinds[0] == "float64" else "float32"
-    tile = _make_tile(tile_kind, job, number, working)
 
     def argument(index: int, kind: Any) -> Memory | Lanes | bool | None:
         if kind is float:
-            return read(Memory(job, "float64"), index).to(tile.zero.element)
+            return read(Memory(job, "float64"), index).to(Memory(job, working).computed)
         if kind is int:
             return word(job, index)
         return Memory(word(job, index), kind) if isinstance(kind, str) else kind
 
-    op(tile, *(argument(*pair) for pair in enumerate(kinds, _ARGUMENTS)))
-    return tile.finish()
+    arguments = [argument(*pair) for pair in enumerate(kinds, _ARGUMENTS)]
+    flags = Variable(job.like(0))
+    with loop(start, stop) as number:
+        tile = _make_tile(tile_kind, job, working, number, start, stop)
+        op(tile, *arguments)
+        flags.set(flags.get() | tile.finish())
+    return flags.get()
 
 
-def _make_tile(kind: str, job: Lanes, number: Lanes, working: str) -> Tile:
+def _make_tile(
+    kind: str, job: Lanes, working: str, number: Lanes, start: Lanes, stop: Lanes
+) -> Tile:
     geometry = Geometry(*(word(job, index) for index in range(_SHARED)))
     if kind == "segment":
         shared = Memory(word(job, _SHARED), working)
         return Segment(geometry, number, shared, word(job, _SEGMENTS), word(job, _LAUNCH))
     if kind.isdigit():
         return Narrow(geometry, number, working, width=int(kind))
-    return (Across if kind == "across" else Along)(geometry, number, working)
+    if kind == "across":
+        return Across(geometry, number, working)
+    return (Streamed if kind == "streamed" else Overlapped)(geometry, number, working, start, stop)

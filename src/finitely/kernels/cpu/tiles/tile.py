@@ -96,7 +96,6 @@ class Tile(ABC):
         self.lanes = self.zero.count
         self.start: Lanes = geometry.start
         self.stop: Lanes = geometry.stop
-        self.outputs: list[Memory] = []
         self._flags = Variable(number.like(0))
 
     @abstractmethod
@@ -112,9 +111,14 @@ class Tile(ABC):
     def map(self, out: Memory, function: Function, *operands: Operand) -> None:
         """Write `function` of the operands to every element of the tile in `out`."""
 
-    def will_write(self, out: Memory) -> None:
-        """Let the passes before `map` bring this tile's part of `out` into the cache."""
-        self.outputs.append(out)
+    def writer(
+        self, out: Memory, function: Function, *arrays: Memory, numbers: int
+    ) -> Callable[..., None]:
+        """`map`, announced before the op's `sums`, so that a tile may overlap the two.
+
+        Call the result last, with the per-row `numbers` that `function` takes after `arrays`.
+        """
+        return lambda *per_row: self.map(out, function, *arrays, *per_row)
 
     def max(self, x: Memory) -> PerRow:
         """The largest value in each row that is not NaN."""

@@ -1,0 +1,60 @@
+"""`cross_entropy` with its backward pass. Run as `python -m benchmarks.cross_entropy`.
+
+`torch.compile` needs a C++ compiler.
+"""
+
+import functools
+from collections.abc import Callable
+
+import torch
+from torch.nn import functional
+
+import finitely
+from benchmarks.timing import (
+    duration,
+    interleaved,
+    peak_extra_bytes,
+    print_machine,
+    print_table,
+    ratio,
+)
+
+ROWS, CLASSES = 512, 128256
+
+
+def step(loss: Callable[..., torch.Tensor], logits: torch.Tensor, target: torch.Tensor) -> None:
+    torch.autograd.grad(loss(logits, target), logits)
+
+
+def compare(dtype: torch.dtype) -> list[list[str]]:
+    logits = (torch.randn(ROWS, CLASSES) * 3).to(dtype).requires_grad_()
+    target = torch.randint(CLASSES, (ROWS,))
+    losses = {
+        "finitely": finitely.cross_entropy,
+        "eager torch": functional.cross_entropy,
+        "`torch.compile`": torch.compile(functional.cross_entropy, dynamic=False),
+    }
+    rivals = {name: functools.partial(step, loss, logits, target) for name, loss in losses.items()}
+    times = interleaved(rivals, seconds=6, least_rounds=9)
+    return [
+        [
+            str(dtype).removeprefix("torch."),
+            name,
+            duration(time),
+            ratio(time, times["finitely"]),
+            ratio(peak_extra_bytes(rivals[name]), logits.nbytes),
+        ]
+        for name, time in times.items()
+    ]
+
+
+def main() -> None:
+    print_machine(torch.get_num_threads(), torch=torch.__version__)
+    header = [f"{ROWS}×{CLASSES}", "Loss", "Time", "Against ours", "Extra memory, in logits"]
+    print_table(
+        header, (row for dtype in (torch.float32, torch.bfloat16) for row in compare(dtype))
+    )
+
+
+if __name__ == "__main__":
+    main()
