@@ -156,12 +156,14 @@ class Guard:
             isinstance(error, NonFiniteError) and error.finding
         ):
             return
+        # A library may catch our error and raise its text in one of its own, as load_state_dict does.
+        if isinstance(error, Exception) and self.settings.on_harm == "raise":
+            elsewhere = next((f for f in self.findings if f.harm.summary in str(error)), elsewhere)
         if elsewhere is not None:
             self.react(elsewhere)
         self.children.collect()
         for session in self.sessions():
-            if session.live:
-                session.attend(session.finish, error)
+            session.attend(session.finish, error)
 
     def deliver(self, finding: Finding) -> None:
         """Take a finding from a session or a child process."""

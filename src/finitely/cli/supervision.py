@@ -63,6 +63,7 @@ class _Supervisor(Guard):
                 say(words.printable(f"finitely: note: {note}"))
             if self.findings:
                 say(f"finitely: {words.counted(len(self.findings), 'finding')}")
+        notes += [session.own_fault for session in self.sessions() if session.own_fault]
         try:
             if self.report is not None:
                 stored.write(self.report, self.findings, notes)
@@ -122,6 +123,10 @@ def supervise(script: Script, settings: Settings, report: Path | None) -> object
 def _show(error: BaseException | None, supervisor: _Supervisor) -> None:
     if isinstance(error, NonFiniteError) and error.finding is not None:
         supervisor.deliver(error.finding)  # from a guard of the script's own
-    elif error is not None and not isinstance(error, SystemExit):
+    elif isinstance(error, SystemExit):
+        if not isinstance(error.code, int | None):
+            print(error.code, file=sys.stderr)
+            error.code = 1
+    elif error is not None:
         hide_own_frames(error)
         sys.excepthook(type(error), error, error.__traceback__)

@@ -17,6 +17,11 @@ def overrides_dispatch(kind: type[torch.Tensor]) -> bool:
     return kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
+def is_wrapper(kind: type[torch.Tensor]) -> bool:
+    """Whether a subclass runs its ops on plain tensors, unlike those that a tracing mode owns."""
+    return overrides_dispatch(kind) and not kind.__module__.startswith("torch._subclasses")
+
+
 def is_fake(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, torch._subclasses.FakeTensor)
 
@@ -147,3 +152,26 @@ def hide_from_compiler(function: Any) -> None:
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
     function._torchdynamo_disable = True
+
+
+def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """What `torch.compiler.disable` does, without importing the compiler."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+def kernel_of(op: Any, arguments: tuple[object, ...]) -> Callable[..., Any] | None:
+    """The op as called from beneath the dispatch modes, on the device of its first tensor."""
+    tensor = next((x for x in tree_leaves(arguments) if isinstance(x, torch.Tensor)), None)
+    if tensor is None or not isinstance(op, torch._ops.OpOverload):
+        return None
+    beneath = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.Python)
+    keys = torch._C._dispatch_keys(tensor) & beneath  # type: ignore[operator]
+    return lambda *args, **kwargs: op.redispatch(keys, *args, **kwargs)
+
+
+def has_memory(tensor: torch.Tensor) -> bool:
+    """Whether it is dense, and its values lie at an address: not so for meta and lazy tensors."""
+    return bool(torch._C._has_storage(tensor) and not tensor.is_nested and tensor.data_ptr())

@@ -125,7 +125,7 @@ class Tracer:
             nature = "written"
         elif trail := self._returning(way, kinds, at):
             return trail
-        elif from_python and not kinds & NAN:
+        elif (from_python and not kinds & NAN) or (way == "load" and kinds == NEG_INF):
             nature = "written"
         return self.begin(nature, at, kinds, explain_arrival(nature, at, kinds, stain, name))
 

@@ -59,7 +59,7 @@ def describe(plan: Plan, bound: dict[str, Any], evidence: Evidence, output: Tens
         else Flow.ALL,
         operands=operands,
         options=options,
-        axes=_axes(bound),
+        axes=[1] if plan.family == "cross_entropy" else _axes(bound),
         replay=functools.partial(_replay, plan, bound, sources),
         is_loss=plan.is_loss,
         is_differentiable=any(getattr(v, "requires_grad", False) for v in bound.values()),

@@ -69,7 +69,8 @@ FLOWS = {
     """),
     Flow.REDUCE: _names("""
         all amax amin aminmax any argmax argmin logsumexp max mean min nansum nanmean norm prod
-        linalg_vector_norm linalg_norm std std_mean sum var var_mean median nanmedian mode kthvalue
+        linalg_vector_norm linalg_norm cross_entropy
+        std std_mean sum var var_mean median nanmedian mode kthvalue
     """),
     Flow.ROWS: _names("""
         softmax log_softmax softmax_backward_data log_softmax_backward_data cumprod cummax cummin

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dis
-import inspect
 import sys
 import warnings
 from collections.abc import Callable, Iterator
@@ -142,7 +141,7 @@ def arrival_of(plan: Plan, tensor: Tensor) -> tuple[str, str, str]:
     if plan.family in families.UNINITIALISED:
         return plan.name, "uninitialised", ""
     if plan.family == "set":
-        return plan.name, "input", ""
+        return plan.name, "input", "load"
     if not tensor.untyped_storage().resizable():
         return "from_numpy", "input", "numpy"
     frames = frames_from(sys._getframe(1))
@@ -207,4 +206,6 @@ def with_guarded_branches(mode: Any, args: Args) -> Args:
 
         return run
 
-    return tuple(guarded(arg) if inspect.isfunction(arg) else arg for arg in args)
+    return tuple(
+        guarded(a) if callable(a) and not isinstance(a, torch.nn.Module) else a for a in args
+    )

@@ -56,7 +56,7 @@ class GuardMode(private.TorchDispatchMode):
             return func(*args, **kwargs or {})
         if kind is PASS:
             return plan.run(*args, **kwargs) if kwargs else plan.run(*args)
-        if types and kind is not Kind.BRANCHES and any(map(private.overrides_dispatch, types)):
+        if types and kind is not Kind.BRANCHES and any(map(private.is_wrapper, types)):
             return NotImplemented  # the subclass runs, and its plain ops come back here
         if not is_usual or plan is self.refusing:
             return self._run_unusual(plan, args, kwargs or {})

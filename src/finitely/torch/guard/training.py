@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import inspect
 import sys
-import weakref
 from contextlib import ExitStack
 from types import FrameType
 from typing import Any
@@ -76,10 +75,7 @@ def _leaves(session: Session, roots: Any) -> list[torch.Tensor]:
 def _following_scale(scale: Function) -> Function:
     def scale_loss(scaler: torch.amp.GradScaler, outputs: Any) -> Any:
         if scaler.is_enabled() and (session := live_session()):
-            reference = weakref.ref(scaler)
-            session.stalls.loss_scale = lambda: (
-                alive.get_scale() if (alive := reference()) else None
-            )
+            session.stalls.loss_scale = scaler.get_scale
             if isinstance(outputs, torch.Tensor) and outputs.numel() == 1:
                 here.unscaled_loss = outputs.detach()
         return scale(scaler, outputs)

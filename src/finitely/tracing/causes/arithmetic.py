@@ -101,6 +101,8 @@ def fractional_power(scene: Scene) -> Explanation | None:
 
 def offset_divisor(scene: Scene) -> Fix:
     advice = "Keep the divisor away from 0, or leave out the cases where it is 0."
+    if scene.call.operands[-1].tensor is None and scene.at.phase != "backward":
+        return Fix(advice)
     if scene.expression("reciprocal"):
         return scene.rewrite(["reciprocal"], 0, f"{{}} + {scene.epsilon}", advice)
     return scene.rewrite(DIVISIONS, 1, f"{{}} + {scene.epsilon}", advice)

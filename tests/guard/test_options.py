@@ -1,0 +1,169 @@
+import gc
+import sys
+import threading
+import tracemalloc
+
+import pytest
+import torch
+from torch import nn
+
+import finitely
+from finitely.tracing.tracer import Tracer
+from tests.guard.support import INF, harm, no_harm, train, trainable
+
+X = torch.ones(3, 4)
+
+
+class Root(nn.Module):
+    def forward(self, x):
+        return x.sqrt()  # origin
+
+
+def fail_at(bad_step, steps=6):
+    model = nn.Sequential(nn.Sequential(Root()), nn.Linear(4, 1))
+    optimizer = torch.optim.SGD(model.parameters())
+    for step in range(steps):
+        train(optimizer, model(-X if step == bad_step else X).sum())
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"steps": range(2, 4)},
+        {"ops": ["sq*"]},
+        {"modules": ["0"]},
+        {"modules": ["Root"]},
+        {"modules": ["model.0.*"], "ignore": ["log"]},
+    ],
+)
+def test_a_chosen_origin_is_reported(options):
+    with harm(**options) as seen:
+        fail_at(3)
+    assert (seen.origin.step, seen.origin.module) == (3, "0.0")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"enabled": False},
+        {"steps": range(3)},
+        {"ops": ["log"]},
+        {"modules": ["1"]},
+        {"ignore": ["sqrt"]},
+        {"ignore": ["0.*"]},
+        {"ignore": ["test_options.py"]},
+    ],
+)
+def test_other_origins_are_not(options):
+    with no_harm(**options):
+        fail_at(3)
+
+
+def test_it_can_be_switched_while_running():
+    with pytest.raises(finitely.NonFiniteError) as caught, finitely.guard(enabled=False) as guard:
+        fail_at(0, steps=2)
+        guard.enabled = True
+        fail_at(1)
+    assert caught.value.finding.origin.step == 3
+
+
+def test_warn_goes_on_and_counts_repeats():
+    with (
+        pytest.warns(RuntimeWarning, match="Born in step 3") as caught,
+        finitely.guard("warn") as guard,
+    ):
+        fail_at(3)
+    (finding,) = guard.findings
+    assert len(caught) == 1 < finding.count
+    assert finding.harm.spoiled == ["1.weight"]
+
+
+def test_strict_stops_at_a_mask():
+    with harm("strict", strict=True):
+        X.masked_fill(X > 0, -INF)  # origin
+    with no_harm(strict=True, ignore=["masked_fill"]):
+        X.masked_fill(X > 0, -INF)
+
+
+def test_as_a_decorator_it_counts_steps_across_calls():
+    model, optimizer = trainable()
+
+    @finitely.guard()
+    def step(x):
+        train(optimizer, model(x.sqrt()).sum())
+
+    step(X)
+    step(X)
+    with pytest.raises(finitely.NonFiniteError) as caught:
+        step(-X)
+    assert caught.value.finding.origin.step == 2
+
+
+def test_an_inner_guard_stands_in_for_the_outer():
+    with harm():
+        with finitely.guard(enabled=False):
+            fail_at(0)
+        finitely.check(X / 0)  # origin
+
+
+def test_everything_is_put_back():
+    def hooks():
+        owners = (torch.Tensor, nn.Module, torch.amp.GradScaler, threading.Thread)
+        functions = torch.save, torch.autograd._engine_run_backward
+        return (
+            [dict(vars(owner)) for owner in owners],
+            functions,
+            torch._C._len_torch_dispatch_stack(),
+        )
+
+    fail_at(None)
+    before = hooks()
+    with harm():
+        fail_at(0)
+    assert hooks() == before
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"on_harm": "skip"}, ValueError, "'raise' or 'warn', got 'skip'"),
+        ({"steps": (1, 2)}, TypeError, r"must be a range.*got \(1, 2\)"),
+        ({"ops": "log"}, TypeError, "list of glob patterns, got 'log'"),
+        ({"on_harm": print}, TypeError, "needs brackets"),
+    ],
+)
+def test_wrong_options(options, error, message):
+    with pytest.raises(error, match=message):
+        finitely.guard(**options)
+
+
+def test_a_fault_inside_finitely_warns_once_and_the_run_goes_on(monkeypatch):
+    monkeypatch.setattr(Tracer, "trace", lambda *_: 1 / 0)
+    with pytest.warns(RuntimeWarning, match="inside itself") as caught, finitely.guard():
+        results = [(X / 0).clamp(max=2) for _ in range(3)]
+    assert len(caught) == 1
+    assert all(torch.equal(result, 2 * X) for result in results)
+
+
+def test_memory_is_flat_over_ten_thousand_steps_with_a_harmless_nan():
+    weight = torch.ones(4, requires_grad=True)
+    optimizer, counts = torch.optim.SGD([weight], lr=1e-6), torch.tensor([0.0, 1, 2, 3])
+
+    def run(steps):
+        for _ in range(steps):
+            train(optimizer, weight @ (counts / counts).nan_to_num())
+        gc.collect()
+        sys._clear_type_cache()  # bounded, but slow to fill
+        return len(gc.get_objects()), tracemalloc.get_traced_memory()[0]
+
+    with no_harm() as guard:
+        objects_early, _ = run(500)
+        objects_late, _ = run(8500)
+        tracemalloc.start()
+        try:
+            (_, early), (_, late) = run(100), run(900)
+        finally:
+            tracemalloc.stop()
+    assert "10,000 times" in guard.notes[0]
+    assert objects_late - objects_early < 100
+    assert late - early < 9000  # ten bytes a step
