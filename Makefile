@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint gpu
 
 # The demo's training run is meant to fail: exit 3 says that finitely found the fault.
 demo: .venv/.product
@@ -14,6 +14,14 @@ lint: .venv/.development
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# Most of the tests' time goes to compiling kernels, so they share the GPU among several processes.
+gpu: .venv/.development
+	$(BIN)/python -c "import torch; torch.cuda.init()"
+	$(BIN)/pytest -m gpu -n auto --maxprocesses 12 -q
+	mkdir -p build
+	$(BIN)/python -m benchmarks.gpu > build/gpu.md
+	cat build/gpu.md
 
 .venv/.product: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -11,7 +11,7 @@ from finitely.kernels import backends
 from finitely.kernels.backends import STATISTICS, Layout, Objective
 from tests.cases.accuracy import assert_close
 
-BACKENDS = ["cpu"]
+BACKENDS = ["cpu", "portable", pytest.param("triton", marks=pytest.mark.interpreter)]
 ROWS, CLASSES = 6, 45
 # An empty shard, a narrow one, one that ends in padding, and one that is all padding.
 EDGES = (0, 20, 20, 23, 50, 56)
