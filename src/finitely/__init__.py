@@ -4,6 +4,7 @@ from finitely.errors import NonFiniteError
 from finitely.guarding import guard
 from finitely.ops import cross_entropy, log_softmax, logsumexp, softmax
 from finitely.scans import all_finite, check, has_inf, has_nan, summarize
+from finitely.sharding import parallel_cross_entropy
 
 __all__ = [
     "NonFiniteError",
@@ -15,6 +16,7 @@ __all__ = [
     "has_nan",
     "log_softmax",
     "logsumexp",
+    "parallel_cross_entropy",
     "softmax",
     "summarize",
 ]

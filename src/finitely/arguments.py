@@ -36,7 +36,7 @@ def loss_options(
     if softcap is not None and not 0 < softcap < math.inf:
         raise ValueError(f"{op}: softcap must be finite and positive, or None, got {softcap}")
     return LossOptions(
-        _integer(op, "ignore_index", ignore_index),
+        integer(op, "ignore_index", ignore_index),
         reduction,
         float(label_smoothing),
         float(z_loss),
@@ -44,9 +44,29 @@ def loss_options(
     )
 
 
+class ShardOptions(NamedTuple):
+    """Where a shard of the classes lies. None is yet to be learnt from the other ranks."""
+
+    group: Any
+    class_start: int | None
+    num_classes: int | None
+
+
+def shard_options(
+    op: str, group: Any, class_start: int | None, num_classes: int | None
+) -> ShardOptions:
+    start = None if class_start is None else integer(op, "class_start", class_start)
+    count = None if num_classes is None else integer(op, "num_classes", num_classes)
+    if start is not None and start < 0:
+        raise ValueError(f"{op}: class_start must not be negative, got {start}")
+    if count is not None and count < 1:
+        raise ValueError(f"{op}: num_classes must be at least 1, got {count}")
+    return ShardOptions(group, start, count)
+
+
 def resolve_axis(op: str, axis: int, shape: Sequence[int]) -> int:
     """`axis`, counted from 0. As in torch, a 0-d array has the one axis 0."""
-    axis, count = _integer(op, "axis", axis), max(len(shape), 1)
+    axis, count = integer(op, "axis", axis), max(len(shape), 1)
     if not -count <= axis < count:
         raise IndexError(
             f"{op}: axis must be from {-count} to {count - 1} for shape {tuple(shape)}, got {axis}"
@@ -81,16 +101,20 @@ def check_loss_shapes(
 ) -> None:
     if not shape or not shape[axis]:
         raise ValueError(f"{op}: logits must have at least one class, got shape {tuple(shape)}")
+    check_target_shape(op, shape, axis, target, soft)
+    if weight is not None and tuple(weight.shape) != (shape[axis],):
+        raise ValueError(
+            f"{op}: weight must have shape ({shape[axis]},), got {tuple(weight.shape)}"
+        )
+
+
+def check_target_shape(op: str, shape: Sequence[int], axis: int, target: Any, soft: bool) -> None:
     expected = tuple(shape) if soft else without_axis(shape, axis)
     if tuple(target.shape) != expected:
         raise ValueError(
             f"{op}: for logits of shape {tuple(shape)} with classes on axis {axis}, a target of "
             f"{'probabilities' if soft else 'class indices'} ({target.dtype}) must have shape "
             f"{expected}, got {tuple(target.shape)}"
-        )
-    if weight is not None and tuple(weight.shape) != (shape[axis],):
-        raise ValueError(
-            f"{op}: weight must have shape ({shape[axis]},), got {tuple(weight.shape)}"
         )
 
 
@@ -99,15 +123,15 @@ def target_dtype_error(op: str, dtype: object) -> TypeError:
 
 
 def target_error(
-    value: int, position: Sequence[int], classes: int, ignore_index: int
+    value: int, position: Sequence[int], classes: int, ignore_index: int, op: str = "cross_entropy"
 ) -> IndexError:
     return IndexError(
-        f"cross_entropy: a target must be from 0 to {classes - 1}, or ignore_index "
+        f"{op}: a target must be from 0 to {classes - 1}, or ignore_index "
         f"({ignore_index}), got {value} at {list(position)}"
     )
 
 
-def _integer(op: str, name: str, value: Any) -> int:
+def integer(op: str, name: str, value: Any) -> int:
     if isinstance(value, bool) or not (isinstance(value, int) or hasattr(value, "__index__")):
         raise TypeError(f"{op}: {name} must be an integer, got {value!r}")
     return operator.index(value)

@@ -46,9 +46,17 @@ def has_inf(x: object) -> bool:
     return _holds(x, INF, "has_inf")
 
 
-def all_finite(x: object) -> bool:
-    """Whether an array, or every array in a nest, is free of NaN and Inf."""
-    return not _holds(x, NON_FINITE, "all_finite")
+def all_finite(x: object, *, group: Any = None) -> bool:
+    """Whether an array, or every array in a nest, is free of NaN and Inf.
+
+    With a process `group`, all its ranks must call, and all get the answer for everyone's arrays.
+    """
+    if group is None:
+        return not _holds(x, NON_FINITE, "all_finite")
+    from finitely.torch.distributed import collectives
+
+    collectives.check_group("all_finite", group)
+    return not collectives.on_any_rank(_holds(x, NON_FINITE, "all_finite"), group)
 
 
 def summarize(x: object) -> Summary:

@@ -16,7 +16,7 @@ _AUTOCAST_WIDENS = ("cuda", "xpu")
 
 
 def softmax(op: str, x: Tensor, axis: int, dtype: Any, out: Tensor | None) -> Tensor:
-    x, log = _floats(op, "x", x, dtype, autocast=out is None), op == "log_softmax"
+    x, log = checked_floats(op, "x", x, dtype, autocast=out is None), op == "log_softmax"
     if out is None:
         return derivatives.softmax(x, axis, log)
     _check_tensor(op, "out", out, x)
@@ -28,7 +28,7 @@ def softmax(op: str, x: Tensor, axis: int, dtype: Any, out: Tensor | None) -> Te
 
 
 def logsumexp(x: Tensor, axis: int, keepdims: bool) -> Tensor:
-    x = _floats("logsumexp", "x", x, None, autocast=True)
+    x = checked_floats("logsumexp", "x", x, None, autocast=True)
     result = derivatives.logsumexp(x, axis).to(x.dtype)
     return result.unsqueeze(axis) if keepdims and x.dim() else result
 
@@ -37,7 +37,7 @@ def cross_entropy(
     logits: Tensor, target: Tensor, axis: int, weight: Tensor | None, options: LossOptions
 ) -> Tensor:
     op = "cross_entropy"
-    logits = _floats(op, "logits", logits, None, autocast=False)
+    logits = checked_floats(op, "logits", logits, None, autocast=False)
     target, weight = loss_operands(op, logits, target, weight)
     soft = target.is_floating_point()
     arguments.check_loss_shapes(op, logits.shape, axis, target, soft, weight)
@@ -89,7 +89,7 @@ def reduce_rows(
     return loss if options.reduction == "none" else loss.sum()
 
 
-def _floats(op: str, name: str, x: Tensor, dtype: Any, autocast: bool) -> Tensor:
+def checked_floats(op: str, name: str, x: Tensor, dtype: Any, autocast: bool) -> Tensor:
     if x.layout != torch.strided or x.is_nested:
         raise TypeError(f"{op}: {name} must be dense, got {'nested' if x.is_nested else x.layout}")
     if dtype is not None:

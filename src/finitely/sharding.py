@@ -1,0 +1,46 @@
+"""Cross-entropy over classes that are split between ranks."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from finitely.arguments import loss_options, resolve_axis, shard_options
+
+
+def parallel_cross_entropy(
+    shard: Any,
+    target: Any,
+    *,
+    group: Any = None,
+    class_start: int | None = None,
+    num_classes: int | None = None,
+    return_softmax: bool = False,
+    axis: int = -1,
+    weight: Any = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
+    softcap: float | None = None,
+) -> Any:
+    """`cross_entropy` of logits of which each rank of `group` holds a slice of the classes.
+
+    `class_start` is the shard's first class. With it, or with a DTensor, the call makes one
+    collective; without, one more, and the shards lie in the order of the ranks. Classes from
+    `num_classes` on are padding. Class indices and `weight` are those of all classes, and
+    probabilities are sharded like the logits. Every rank gets the same loss; with `return_softmax`,
+    a pair of it and this shard's part of the softmax.
+    """
+    op = "parallel_cross_entropy"
+    if not ("torch" in sys.modules and isinstance(shard, sys.modules["torch"].Tensor)):
+        raise TypeError(f"{op}: expected a torch tensor, got {type(shard).__name__}")
+    import finitely.torch.distributed.loss as front
+
+    options = loss_options(op, ignore_index, reduction, label_smoothing, z_loss, softcap)
+    sharding = shard_options(op, group, class_start, num_classes)
+    axis = resolve_axis(op, axis, shard.shape)
+    loss, softmax = front.cross_entropy(
+        shard, target, axis, weight, options, sharding, return_softmax
+    )
+    return (loss, softmax) if return_softmax else loss

@@ -1,0 +1,1 @@
+"""The ops and checks that span the ranks of `torch.distributed`."""

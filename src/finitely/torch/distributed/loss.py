@@ -1,0 +1,67 @@
+"""`parallel_cross_entropy` on torch tensors: checks and reductions round the operators."""
+
+import torch
+from torch import Tensor
+
+from finitely import arguments
+from finitely.arguments import LossOptions, ShardOptions
+from finitely.kernels.shards import OP, UNKNOWN
+from finitely.torch.distributed import collectives, operators
+from finitely.torch.distributed.derivatives import ShardedRows
+from finitely.torch.ops import checked_floats, loss_operands, reduce_rows
+
+
+def cross_entropy(
+    logits: Tensor,
+    target: Tensor,
+    axis: int,
+    weight: Tensor | None,
+    options: LossOptions,
+    sharding: ShardOptions,
+    with_softmax: bool,
+) -> tuple[Tensor, Tensor | None]:
+    if hasattr(logits, "device_mesh"):
+        # Importing DTensor takes a second, which a caller who holds one has already spent.
+        from finitely.torch.distributed.dtensors import Unwrapped
+
+        local = Unwrapped(logits, axis, sharding)
+        target, weight = local.target(target), local.whole("weight", weight)
+        results = cross_entropy(
+            local.logits, target, axis, weight, options, local.sharding, with_softmax
+        )
+        return local.wrap(*results)
+
+    group, start, count = sharding
+    logits = checked_floats(OP, "shard", logits, None, autocast=False)
+    target, weight = loss_operands(OP, logits, target, weight)
+    _check_shapes(logits, axis, target, weight, count)
+    collectives.check_group(OP, group)
+    may_pad = count is not None or weight is None
+    if count is None and weight is not None:
+        count = len(weight)
+    if start is None:
+        start, total = collectives.start_and_total(logits.shape[axis], group)
+        count = count or total
+
+    scalars = axis, options.ignore_index, options.label_smoothing, options.softcap, start
+    loss, lse, statistics, classes = ShardedRows.apply(
+        logits, target, weight, scalars, group, count or UNKNOWN, may_pad, with_softmax
+    )
+    softmax = None
+    if with_softmax:
+        with torch.no_grad():
+            softmax = operators.softmax(logits, statistics, classes, axis, options.softcap, start)
+    return reduce_rows(loss, lse, target, weight, options), softmax
+
+
+def _check_shapes(
+    logits: Tensor, axis: int, target: Tensor, weight: Tensor | None, count: int | None
+) -> None:
+    if not logits.dim():
+        raise ValueError(f"{OP}: shard must have an axis of classes, got shape ()")
+    arguments.check_target_shape(OP, logits.shape, axis, target, target.is_floating_point())
+    if weight is not None and (not weight.numel() or weight.shape != (count or weight.numel(),)):
+        raise ValueError(
+            f"{OP}: weight must have shape ({count or 'num_classes'},), for the classes of all "
+            f"shards, got {tuple(weight.shape)}"
+        )
