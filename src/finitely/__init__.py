@@ -1,5 +1,6 @@
 """Numerical safety for tensor programs. Importing this loads no framework and no Numba."""
 
+from finitely.auditing import audit
 from finitely.errors import NonFiniteError
 from finitely.guarding import guard
 from finitely.ops import cross_entropy, log_softmax, logsumexp, softmax
@@ -9,6 +10,7 @@ from finitely.sharding import parallel_cross_entropy
 __all__ = [
     "NonFiniteError",
     "all_finite",
+    "audit",
     "check",
     "cross_entropy",
     "guard",
