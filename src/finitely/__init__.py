@@ -6,6 +6,7 @@ from finitely.guarding import guard
 from finitely.ops import cross_entropy, log_softmax, logsumexp, softmax
 from finitely.scans import all_finite, check, has_inf, has_nan, summarize
 from finitely.sharding import parallel_cross_entropy
+from finitely.watching import watch
 
 __all__ = [
     "NonFiniteError",
@@ -21,4 +22,5 @@ __all__ = [
     "parallel_cross_entropy",
     "softmax",
     "summarize",
+    "watch",
 ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 
@@ -26,10 +27,11 @@ class Origin:
     source: str = ""
     model: str = ""  # the user's name for the outermost module
     inner: Place | None = None  # the library line, or a line of a hand-written backward
-    nature: str = "computed"  # or "written", "input", "uninitialised", "unseen"
+    nature: str = "computed"  # or "written", "input", "uninitialised", "unseen", "received", "unrepeated"
     values: str = ""
     cause: str = ""
     reason: str = ""
+    argument: str = ""  # of a watched function, if the value arrived in one
 
 
 @dataclass(frozen=True)
@@ -89,8 +91,31 @@ class Finding:
     remarks: list[str] = field(default_factory=list)
     counts_steps: bool = True  # false in a program without an optimizer
     count: int = 1
+    ranks: list[int] = field(default_factory=list)  # in a job of several, those it was born on
+
+    @property
+    def key(self) -> tuple[str, int, str, str]:
+        """What findings with one origin have in common."""
+        return self.origin.file, self.origin.line, self.origin.op, self.origin.phase
+
+    def line(self) -> str:
+        from finitely.report.text import one_line
+
+        return one_line(self)
 
     def __str__(self) -> str:
         from finitely.report.text import render
 
         return render(self)
+
+
+def merged(findings: Sequence[Finding]) -> list[Finding]:
+    """One finding for each origin, from several ranks. A birth outranks a mere arrival."""
+    if not any(finding.ranks for finding in findings):
+        return list(findings)
+    known = [one for one in findings if one.origin.nature not in ("received", "unseen")] or findings
+    by_origin: dict[object, Finding] = {}
+    for finding in sorted(known, key=lambda one: (one.origin.step, one.origin.rank)):
+        first = by_origin.setdefault(finding.key, finding)
+        first.ranks = sorted({*first.ranks, *finding.ranks})
+    return list(by_origin.values())

@@ -27,13 +27,20 @@ def render(finding: Finding) -> str:
     return words.printable("\n\n".join("\n".join(lines) for lines in sections if lines))
 
 
+def one_line(finding: Finding) -> str:
+    origin = finding.origin
+    heading = _heading(origin, finding.counts_steps, finding.ranks)
+    return words.printable(f"{words.where(origin.file, origin.line)}: {heading}")
+
+
 def _birth(finding: Finding) -> list[str]:
-    return [_heading(finding.origin, finding.counts_steps), *_source(finding.origin)]
+    return [_heading(finding.origin, finding.counts_steps, finding.ranks), *_source(finding.origin)]
 
 
-def _heading(origin: Origin, counts_steps: bool) -> str:
+def _heading(origin: Origin, counts_steps: bool, ranks: Sequence[int] = ()) -> str:
     op = words.familiar(origin.op)
     verb = {"computed": "Born", "written": "Written", "unseen": "First seen"}
+    verb["unrepeated"] = "Not reproduced: seen once"
     action = {
         "forward": f"in {op}",
         "backward": f"in the backward pass of {op}",
@@ -41,12 +48,17 @@ def _heading(origin: Origin, counts_steps: bool) -> str:
         "input": f"entering {op}" if origin.nature == "unseen" else f"through {op}",
     }
     parts = (
-        f"on rank {origin.rank}" if origin.rank else "",
+        _on_ranks(ranks or ([origin.rank] if origin.rank else [])),
         f"in step {origin.step}" if counts_steps else "",
         action[origin.phase],
         f"in {_module(origin)}" if origin.module else "",
     )
     return f"{verb.get(origin.nature, 'Arrived')} {', '.join(filter(None, parts))}"
+
+
+def _on_ranks(ranks: Sequence[int]) -> str:
+    names = words.listed([str(rank) for rank in ranks], most=8)
+    return names and f"on rank{'s' * (len(ranks) > 1)} {names}"
 
 
 def _module(origin: Origin) -> str:

@@ -1,8 +1,9 @@
 """The private parts of torch that finitely uses, in one place for the day they change."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from multiprocessing.reduction import ForkingPickler
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -175,3 +176,92 @@ def kernel_of(op: Any, arguments: tuple[object, ...]) -> Callable[..., Any] | No
 def has_memory(tensor: torch.Tensor) -> bool:
     """Whether it is dense, and its values lie at an address: not so for meta and lazy tensors."""
     return bool(torch._C._has_storage(tensor) and not tensor.is_nested and tensor.data_ptr())
+
+
+# `watch`.
+def version(tensor: torch.Tensor) -> int:
+    return tensor._version
+
+
+def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def wrapped_child(module: torch.nn.Module) -> str | None:
+    """The name of the child, if the module is only a wrapper for compiling or distributing it."""
+    if isinstance(module, torch.nn.parallel.DistributedDataParallel | torch.nn.DataParallel):
+        return "module"
+    return "_orig_mod" if "_orig_mod" in module._modules else None
+
+
+def _fsdp_parameters(module: Any) -> list[Any]:
+    if not hasattr(type(module), "_get_fsdp_state"):
+        return []
+    state = module._get_fsdp_state()
+    groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+    return [parameter for group in groups if group for parameter in group.fsdp_params]
+
+
+def sharded_parameters(module: torch.nn.Module) -> dict[int, torch.Tensor]:
+    """FSDP's sharded parameters, by the id of their gathered twins."""
+    gathered = (p for p in _fsdp_parameters(module) if hasattr(p, "_unsharded_param"))
+    return {id(p._unsharded_param): p.sharded_param for p in gathered}
+
+
+def unreduced_gradient_slots(module: torch.nn.Module) -> list[tuple[object, str]]:
+    """Owners and attributes in which FSDP accumulates gradients while it does not reduce them."""
+    return [
+        slot
+        for p in _fsdp_parameters(module)
+        if hasattr(p, "_unsharded_param")
+        for slot in ((p._unsharded_param, "grad"), (p, "unsharded_accumulated_grad"))
+    ]
+
+
+def tell_scheduler_of_step(optimizer: Any) -> None:
+    """Or it would warn of being stepped first, if the first step is dropped."""
+    optimizer._opt_called = True
+
+
+@contextmanager
+def scale_of_one(scaler: Any) -> Iterator[None]:
+    held = scaler._scale, scaler._init_scale, scaler._growth_tracker
+    scaler._scale, scaler._init_scale, scaler._growth_tracker = None, 1.0, None
+    try:
+        yield
+    finally:
+        scaler._scale, scaler._init_scale, scaler._growth_tracker = held
+
+
+def is_accelerated(optimizer: object) -> bool:
+    return any(base.__module__ == "accelerate.optimizer" for base in type(optimizer).__mro__)
+
+
+def reread_step(accelerated: Any) -> None:
+    """With a scaler, Accelerate remembers the optimizer's `step`, and puts it back after each."""
+    accelerated.__setstate__({})
+
+
+def lightning_closures(trainer: Any) -> tuple[object, str]:
+    """The owner and name of the method that binds a batch to a forward and backward pass."""
+    return trainer.fit_loop.epoch_loop.automatic_optimization, "_make_closure"
+
+
+def default_group_setter() -> tuple[Any, str]:
+    """What `init_process_group` and `destroy_process_group` call."""
+    return torch.distributed.distributed_c10d, "_update_default_pg"
+
+
+def default_store() -> Any:
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+def process_group(group: Any) -> Any:
+    """The group that a collective op was given, as a name or boxed for the dispatcher."""
+    if isinstance(group, str):
+        return torch.distributed.distributed_c10d._resolve_process_group(cast(Any, group))
+    return torch.distributed.ProcessGroup.unbox(group) if isinstance(group, torch.ScriptObject) else group

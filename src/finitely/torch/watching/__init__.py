@@ -1,0 +1,1 @@
+"""What `watch` needs from torch: its tensors, ranks, models, optimizers and scaler."""

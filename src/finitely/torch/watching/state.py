@@ -1,0 +1,108 @@
+"""The parameters, gradients and buffers of the watched models, by name."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
+
+from finitely.torch import private
+from finitely.torch.watching.tensors import local, overwrite
+from finitely.watching.adapter import HeldBuffers
+
+_NUMBERS = (bool, int, float)
+
+
+class State:
+    def __init__(self, models: Sequence[Module], optimizers: Sequence[Optimizer]) -> None:
+        self.models, self.optimizers = models, optimizers
+
+    def modules(self) -> Iterator[tuple[str, Module]]:
+        """Each with the prefix of its tensors' names, in which wrappers have no part."""
+        seen = set()
+        waiting = [(f"{n}." * (len(self.models) > 1), m) for n, m in enumerate(self.models)][::-1]
+        while waiting:
+            prefix, module = waiting.pop()
+            if id(module) not in seen:
+                seen.add(id(module))
+                yield prefix, module
+                inner = private.wrapped_child(module)
+                waiting += [
+                    (prefix if name == inner else f"{prefix}{name}.", child)
+                    for name, child in module.named_children()
+                ][::-1]
+
+    def parameters(self) -> dict[str, Tensor]:
+        named: dict[int, tuple[str, Tensor]] = {}
+        sharded: dict[int, Tensor] = {}  # FSDP may have left a gathered twin in the module
+        for prefix, module in self.modules():
+            sharded.update(private.sharded_parameters(module))
+            for name, parameter in private.own_parameters(module).items():
+                if parameter is not None and not is_lazy(parameter):
+                    parameter = sharded.get(id(parameter), parameter)
+                    named.setdefault(id(parameter), (prefix + name, parameter))
+        groups = (group for optimizer in self.optimizers for group in optimizer.param_groups)
+        for position, parameter in enumerate(p for group in groups for p in group["params"]):
+            if id(parameter) not in named and not is_lazy(parameter):
+                named[id(parameter)] = f"parameter {position}", parameter
+        return dict(named.values())
+
+    def buffers(self) -> dict[str, Tensor]:
+        return {
+            prefix + name: buffer
+            for prefix, module in self.modules()
+            for name, buffer in private.own_buffers(module).items()
+            if buffer is not None and not is_lazy(buffer)
+        }
+
+    def gradients(self) -> dict[str, Tensor]:
+        found = ((name, getattr(owner, slot)) for name, owner, slot in self._gradient_slots())
+        return {name: gradient for name, gradient in found if gradient is not None}
+
+    def hold_buffers(self) -> HeldBuffers:
+        buffers = self.buffers()
+        copies = {name: local(buffer).clone() for name, buffer in buffers.items()}
+        # A module may replace a buffer, and keep a number beside it, such as a cache's length.
+        owners = [
+            (module, dict(slots), {k: v for k, v in vars(module).items() if type(v) in _NUMBERS})
+            for _, module in self.modules()
+            if (slots := private.own_buffers(module)) and not any(map(is_lazy, slots.values()))
+        ]
+
+        def restore() -> None:
+            for module, slots, numbers in owners:
+                private.own_buffers(module).update(slots)
+                vars(module).update(numbers)
+            for name, buffer in buffers.items():
+                overwrite(buffer, copies[name])
+
+        return HeldBuffers(copies, restore)
+
+    @contextmanager
+    def gradients_set_aside(self) -> Iterator[None]:
+        """Their values wait on the host: DDP would write over them, and a device may be full."""
+        slots = [(owner, slot, getattr(owner, slot)) for _, owner, slot in self._gradient_slots()]
+        held = [(g, local(g).to("cpu", copy=True)) for _, _, g in slots if g is not None]
+        try:
+            with torch.no_grad():
+                for gradient, _ in held:
+                    gradient.zero_()
+            yield
+        finally:
+            for owner, slot, gradient in slots:
+                setattr(owner, slot, gradient)
+            with torch.no_grad():
+                for gradient, values in held:
+                    (gradient if gradient.is_sparse else local(gradient)).copy_(values)
+
+    def _gradient_slots(self) -> Iterator[tuple[str, object, str]]:
+        for name, parameter in self.parameters().items():
+            yield name, parameter, "grad"
+        for prefix, module in self.modules():
+            for n, (owner, slot) in enumerate(private.unreduced_gradient_slots(module)):
+                yield f"{prefix}unreduced[{n}]", owner, slot

@@ -1,0 +1,179 @@
+"""Runs a call again under the guard, and convicts the value that made it bad."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from finitely.kernels.formats import NEG_INF
+from finitely.numpy import scans as numpy_scans
+from finitely.patching import Function
+from finitely.report import words
+from finitely.report.finding import Finding, Fix
+from finitely.tracing.causes.scene import extent
+from finitely.tracing.framework import Array, Tensor
+from finitely.tracing.ledger import Stain, non_finite
+from finitely.tracing.rules.steps import Fault
+from finitely.tracing.session import Session
+from finitely.tracing.trails import Moment, Trail
+from finitely.watching import nests, weights
+from finitely.watching.adapter import Adapter
+from finitely.watching.quiet import QuietGuard
+from finitely.watching.snapshots import Inputs
+from finitely.watching.symptoms import Loss, loss_in
+
+_CLEAN_THE_DATA = Fix("Clean or drop these samples where the data is read.")
+
+
+def name_of(function: Function) -> str:
+    return getattr(function, "__name__", type(function).__name__)
+
+
+@dataclass
+class Replay:
+    """The caller has put the buffers and the random state back."""
+
+    function: Function
+    adapter: Adapter
+    step: int
+    last_clean_step: int | None
+    blames: Mapping[str, weights.Blame]  # for each weight that is bad
+    finding: Finding | None = None
+    error: Exception | None = None
+    remarks: list[str] = field(default_factory=list)
+    wrote_buffers: bool = False  # put a bad value in one, on purpose or not
+    _bad_weights: list[Trail] = field(default_factory=list)
+
+    def run(self, inputs: Inputs) -> None:
+        inputs, guard = inputs.copy(self.adapter), QuietGuard()
+        names = nests.positional_names(self.function, inputs.args)
+        arguments = [
+            leaf
+            for name, value in (*zip(names, inputs.args, strict=True), *inputs.kwargs.items())
+            for leaf in nests.leaves(value, name, self.adapter.tensors, set())
+        ]
+        outside_tensors = next(self._bad_arrays(arguments), None)
+        state = {**self.adapter.buffers(), **self.adapter.parameters()}
+        try:
+            with self.adapter.replaying(), guard:
+                session = guard.attachments[self.adapter.framework].session
+                session.attend(self._begin, session, arguments, state)
+                loss = loss_in(self.function(*inputs.args, **inputs.kwargs), self.adapter.tensors)
+                left = (self.adapter.parameters(), self.adapter.gradients(), self.adapter.buffers())
+                session.attend(self._end, session, loss, *left)
+        except Exception as error:
+            self.error = error
+        self.remarks = [remark for one in guard.sessions() for remark in one.inquest.remarks]
+        self.finding = min(guard.findings, key=is_second_hand, default=None)
+        if self.finding and outside_tensors:
+            origin = self.finding.origin
+            if origin.cause == "bad-input" and not origin.argument:
+                self.finding.origin = replace(origin, **outside_tensors)
+
+    def _begin(
+        self, session: Session, arguments: list[tuple[str, Any]], state: Mapping[str, Tensor]
+    ) -> None:
+        """Set the clock, and give bad values that are here already a better origin than "seen"."""
+        clock = session.clock
+        clock.moment, clock.counts_steps = Moment(self.step), True
+        clock.last_clean_step = self.last_clean_step
+        for name, tensor in state.items():
+            for part in session.framework.parts(tensor) if name in self.blames else ():
+                at = session.tracer.situation(name_of(self.function))
+                # Or -Inf would be taken for a mask.
+                session.tracer.arrive(part, session.framework.kinds(part), at, "unseen", "")
+            for stain, trail in self._first_seen(session, tensor, is_state=True):
+                held = f"{name} held {words.kinds(stain.kinds)}{extent(stain.bad)}"
+                blame = self.blames.get(name) or weights.bad_already(
+                    name, f"A buffer was already bad when this step began: {held}."
+                )
+                trail.birth.details = replace(trail.birth.details, **blame.origin)
+                trail.birth.moment = Moment(trail.birth.details.step)
+                trail.birth.fix = Fix(**blame.fix)
+                if name in self.blames:
+                    self._bad_weights.append(trail)
+        for path, value in arguments:
+            if self.adapter.tensors.is_tensor(value):
+                for stain, trail in self._first_seen(session, value, is_state=False):
+                    arrival = _arrival(path, stain.kinds, stain.bad)
+                    trail.birth.details = replace(trail.birth.details, **arrival)
+                    trail.birth.fix = _CLEAN_THE_DATA
+
+    def _first_seen(
+        self, session: Session, tensor: Tensor, is_state: bool
+    ) -> Iterator[tuple[Stain, Trail]]:
+        for part in session.framework.parts(tensor):
+            stain = session.tracer.look(part, name_of(self.function), is_state=is_state)
+            if stain and (trail := stain.culprit()) and trail.birth.nature == "unseen":
+                yield stain, trail
+
+    def _bad_arrays(self, arguments: list[tuple[str, Any]]) -> Iterator[dict[str, Any]]:
+        """The guard meets NumPy's arrays and Python's numbers only as they become tensors."""
+        for path, value in arguments:
+            if not self.adapter.tensors.is_tensor(value):
+                array = np.asarray(value)
+                kinds = numpy_scans.kinds(array, 0) if array.dtype.kind in "fc" else 0
+                if kinds & ~NEG_INF:
+                    yield _arrival(path, kinds, non_finite(array, kinds))
+
+    def _end(
+        self,
+        session: Session,
+        loss: Loss,
+        parameters: Mapping[str, Tensor],
+        gradients: Mapping[str, Tensor],
+        buffers: Mapping[str, Tensor],
+    ) -> None:
+        session.stalls.forget()  # one bad pass is all that a replay has
+        op = name_of(self.function)
+        fault = (
+            session.steps.bad_loss(list(parameters.values()))
+            or next(self._faults(session, loss.tensors, "loss"), None)
+            or session.steps.bad_gradient(list(gradients.values()), op)
+        )
+        for name, buffer in buffers.items():
+            for found in self._faults(session, [buffer], f"in {name}"):
+                self.wrote_buffers = True
+                birth = found.trail.birth
+                is_old = birth.details.cause == "bad-weights"
+                if not (fault or found.trail.deliberate or is_old or found.kinds == NEG_INF):
+                    fault = found
+        if fault is None:
+            return
+        trail = fault.trail
+        if trail.birth.nature == "unseen" and self._bad_weights:  # gathered from their shards
+            trail = self._bad_weights[0]
+        what = f"{words.kinds(fault.kinds)} {fault.subject}"
+        session.inquest.convict(
+            "state",
+            trail,
+            session.tracer.situation(op),
+            f"{what} in step {self.step}",
+            what,
+            loss_was_finite=fault.subject == "gradient"
+            and bool(session.steps.marks)
+            and trail.birth.details.cause != "bad-weights"
+            and trail.birth.details.rank == self.adapter.ranks.rank,
+        )
+
+    def _faults(self, session: Session, tensors: list[Tensor], subject: str) -> Iterator[Fault]:
+        for part in session.framework.parts(tensors):
+            stain = session.tracer.look(part, name_of(self.function))
+            if stain and stain.kinds and (trail := stain.culprit()):
+                yield Fault(trail, stain.kinds, subject)
+
+
+def is_second_hand(finding: Finding) -> bool:
+    """Whether the value was only met, as in the result of a collective."""
+    return finding.origin.nature == "unseen"
+
+
+def _arrival(path: str, kinds: int, bad: Array) -> dict[str, Any]:
+    reason = f"The argument {path} already held {words.kinds(kinds)}{extent(bad)}"
+    if bad.ndim:
+        samples = [str(n) for n in np.flatnonzero(bad.reshape(len(bad), -1).any(axis=1))]
+        reason += f", in sample{'s' * (len(samples) > 1)} {words.listed(samples, 8)}"
+    return {"nature": "input", "cause": "bad-input", "argument": path, "reason": f"{reason}."}

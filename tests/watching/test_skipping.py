@@ -1,0 +1,294 @@
+import functools
+import math
+
+import pytest
+import torch
+from torch import nn
+
+import finitely
+from tests.watching.rig import ORIGINS, Job, Net, batch, state_of, where
+
+
+class Counting(torch.optim.SGD):
+    """It changes its state even when there are no gradients."""
+
+    def step(self):
+        self.param_groups[0]["count"] = self.param_groups[0].get("count", 0) + 1
+        super().step()
+
+
+OPTIMIZERS = [
+    torch.optim.AdamW,
+    functools.partial(torch.optim.AdamW, fused=True),
+    functools.partial(Counting, momentum=0.9, weight_decay=0.1),
+]
+
+
+def test_clean_steps_are_bit_for_bit_the_plain_ones():
+    def run(watched):
+        job = Job()
+        for step in range(3):
+            job.step(batch(step), watched=watched)
+        return job.state(), job.calls, torch.rand(1).item()
+
+    assert run(True) == run(False)
+
+
+def test_a_clean_step_copies_no_weight_or_gradient():
+    model = nn.Linear(512, 512, bias=False)
+    optimizer = torch.optim.SGD(model.parameters())
+
+    def step(x):
+        model(x).sum().backward()
+
+    def allocated(function):
+        function(torch.ones(512))
+        with torch.profiler.profile(profile_memory=True) as profile:
+            function(torch.ones(512))
+            optimizer.step()
+        return sum(max(event.self_cpu_memory_usage, 0) for event in profile.events())
+
+    plain = allocated(step)
+    assert plain >= model.weight.nbytes
+    assert allocated(finitely.watch(model, optimizer)(step)) - plain < model.weight.nbytes / 10
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("clean_steps", [0, 2])
+@pytest.mark.parametrize("fault", ORIGINS)
+@pytest.mark.parametrize("make_optimizer", OPTIMIZERS)
+def test_a_skip_changes_nothing(make_optimizer, fault, clean_steps):
+    job = Job(make_optimizer, on_harm="skip")
+    for step in range(clean_steps):
+        job.step(batch(step))
+    before = job.state()
+    loss = job.step(batch(fault=fault))
+    assert job.watched.skipped
+    assert loss.isfinite() == (fault == "backward")
+    assert job.state() == before
+    job.step(batch())
+    assert not job.watched.skipped
+    assert job.state() != before
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("scheduler_first", [False, True])
+def test_the_scheduler_and_the_random_state_advance(scheduler_first):
+    model = Net()
+    optimizer = torch.optim.SGD(model.parameters(), lr=1)
+    schedule = functools.partial(torch.optim.lr_scheduler.ExponentialLR, optimizer, 0.5)
+    scheduler = schedule() if scheduler_first else None
+    watched = finitely.watch(model, optimizer, "skip")(lambda b: model(**b).backward())
+    scheduler = scheduler or schedule()
+    weight = model.head.weight.clone()
+    with torch.random.fork_rng():
+        watched(batch(fault="forward"))
+        optimizer.step()
+        scheduler.step()
+        following = torch.rand(1)
+    model(**batch())
+    assert torch.rand(1) == following
+    assert scheduler.get_last_lr() == [0.5]
+    assert model.head.weight.equal(weight)
+
+
+@pytest.mark.parametrize("position", range(3))
+def test_the_whole_accumulation_window_is_dropped(position):
+    job = Job(on_harm="skip")
+    job.step(batch())
+    before = job.state()
+    job.step(*(batch(n, "backward" if n == position else None) for n in range(3)))
+    assert job.watched.skipped
+    assert job.state() == before
+    job.step(batch(), batch(1, "forward"), batch(2, "input"))
+    found = [(*where(finding), finding.origin.step) for finding in job.watched.findings]
+    assert found == [(*ORIGINS[f], n) for f, n in (("backward", 1), ("forward", 2), ("input", 2))]
+
+
+@pytest.mark.parametrize("to_none", [False, True])
+@pytest.mark.parametrize("inside", [False, True])
+def test_a_script_may_clear_the_gradients_and_take_no_step(inside, to_none):
+    model = Net()
+    optimizer = torch.optim.SGD(model.parameters())
+
+    @finitely.watch(model, optimizer, "skip")
+    def watched(batch):
+        if inside:
+            model.zero_grad(to_none)
+        model(**batch).backward()
+
+    moved = []
+    for fault in (None, "forward", None, "backward", None):
+        weight = model.head.weight.clone()
+        if not inside:
+            model.zero_grad(to_none)
+        watched(batch(fault=fault))
+        if not watched.skipped:
+            optimizer.step()
+        moved.append(not model.head.weight.equal(weight))
+    assert moved == [True, False, True, False, True]
+    assert [finding.origin.step for finding in watched.findings] == [1, 3]
+
+
+def test_a_window_that_never_ends_is_an_error():
+    job = Job(on_harm="skip")
+    job.watched(batch(fault="forward"))
+    with pytest.raises(RuntimeError, match="dropped as one accumulation window"):
+        for _ in range(300):
+            job.watched(batch())
+
+
+def test_too_many_skips_in_a_row_raise():
+    job = Job(on_harm="skip", max_skips=2)
+    for fault in ("forward", "forward", None, "forward", "forward"):
+        job.step(batch(fault=fault))
+    with pytest.raises(finitely.NonFiniteError, match="3 bad batches in a row") as caught:
+        job.step(batch(fault="forward"))
+    assert where(caught.value.finding) == ORIGINS["forward"]
+
+
+def test_a_script_may_catch_the_error_and_go_on():
+    job = Job()
+    before = job.state()
+    with pytest.raises(finitely.NonFiniteError):
+        job.watched(batch(fault="input"))
+    assert job.state() == before
+    job.watched(batch())
+    job.optimizer.step()
+    assert not job.watched.skipped
+    assert job.state() != before
+    assert finitely.all_finite(job.model.state_dict())
+
+
+def test_warn_changes_nothing_about_the_run_and_replays_once():
+    def run(watched):
+        job = Job(on_harm="warn")
+        for fault in (None, "backward", None, None):
+            job.step(batch(fault=fault), watched=watched)
+        return job
+
+    job = run(True)
+    assert job.state() == run(False).state()
+    assert [(where(f), f.count) for f in job.watched.findings] == [(ORIGINS["backward"], 3)]
+    assert job.calls == 5
+
+
+def test_several_models_and_optimizers():
+    models = [Net(), Net()]
+    optimizers = [torch.optim.Adam(model.parameters()) for model in models]
+
+    @finitely.watch(models, optimizers, "skip")
+    def watched(first, second):
+        (models[0](**first) + models[1](**second)).backward()
+
+    for fault in (None, None, "backward"):
+        before = list(map(state_of, models, optimizers))
+        watched(batch(), batch(fault=fault))
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    assert list(map(state_of, models, optimizers)) == before
+    assert watched.findings[0].origin.step == 2
+
+
+@pytest.mark.parametrize("make_optimizer", [torch.optim.Adam, torch.optim.LBFGS])
+def test_a_step_that_takes_a_closure(make_optimizer):
+    job = Job(functools.partial(make_optimizer, lr=1e-3), on_harm="skip")
+    for fault in (None, "forward"):
+        before = job.state()
+        loss = job.optimizer.step(functools.partial(job.watched, batch(fault=fault)))
+        assert (job.state() == before) == loss.isnan() == (fault is not None)
+
+
+def test_a_step_inside_the_function_is_refused():
+    job = Job()
+    watched = finitely.watch(job.model, job.optimizer)(lambda b: job.step(b, watched=False))
+    with pytest.raises(RuntimeError, match="call it after the function returns"):
+        watched(batch())
+
+
+def test_a_buffer_that_was_replaced_comes_back_with_the_length_kept_beside_it():
+    model = nn.LazyLinear(1)
+    model.register_buffer("cache", torch.ones(2))
+    model.length = 2
+
+    @finitely.watch(model, torch.optim.SGD(model.parameters()), "skip")
+    def watched(x):
+        model.cache, model.length = torch.ones(len(x)), len(x)
+        model(x).sum().backward()
+
+    watched(torch.full((5,), math.nan))
+    assert (len(model.cache), model.length) == (2, 2)
+
+
+def test_sparse_gradients():
+    model = nn.Embedding(4, 2, sparse=True)
+    optimizer = torch.optim.SparseAdam(model.parameters())
+    watched = finitely.watch(model, optimizer, "skip")(
+        lambda by: (model(torch.tensor([1])) / by).sum().backward()
+    )
+    for by in (1, 0, 1):
+        before = state_of(model, optimizer)
+        optimizer.zero_grad()
+        watched(by)
+        optimizer.step()
+        assert (state_of(model, optimizer) == before) == watched.skipped == (by == 0)
+
+
+@pytest.mark.parametrize("calls", [1, 2])
+@pytest.mark.parametrize("make_optimizer", OPTIMIZERS[:2])
+def test_a_scalers_overflows_are_not_findings_and_change_nothing(make_optimizer, calls):
+    def run(watched):
+        job = Job(make_optimizer, scaler=torch.amp.GradScaler("cpu", init_scale=2.0**18))
+        for step in range(8):
+            job.step(*[batch(step)] * calls, watched=watched)
+        assert 2**10 < job.scaler.get_scale() < 2**17
+        return job
+
+    job = run(True)
+    assert (job.watched.findings, job.watched.step) == ([], 8)
+    assert job.state() == run(False).state()
+
+
+@pytest.mark.parametrize("fault", ORIGINS)
+@pytest.mark.parametrize("make_optimizer", OPTIMIZERS[:2])
+def test_a_real_fault_under_a_scaler_is_skipped_and_keeps_the_scale(make_optimizer, fault):
+    job = Job(make_optimizer, on_harm="skip", scaler=torch.amp.GradScaler("cpu", init_scale=64.0))
+    before = job.state()
+    job.step(batch(fault=fault))
+    assert where(job.watched.findings[0]) == ORIGINS[fault]
+    assert (job.state(), job.scaler.get_scale()) == (before, 64)
+
+
+@pytest.mark.parametrize("compiled", ["model", "function", "optimizer"])
+def test_compiled_code_stays_compiled(compiled):
+    torch.compiler.reset()
+    graphs, runs = [], []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return lambda *args: (runs.append(1), graph(*args))[1]
+
+    def compile_if(what, function):
+        return torch.compile(function, backend=backend) if what == compiled else function
+
+    job = Job(wrap=functools.partial(compile_if, "model"))
+    watched = finitely.watch(job.model, job.optimizer, "skip")(
+        compile_if("function", lambda batch: job.model(**batch).backward())
+    )
+    update = compile_if("optimizer", lambda: job.optimizer.step())
+
+    def step(fault=None):
+        runs.clear()
+        job.optimizer.zero_grad()
+        watched(batch(fault=fault))
+        update()
+        return len(graphs), len(runs)
+
+    step()
+    warm, before = step(), job.state()
+    step("backward")
+    assert job.state() == before
+    assert where(watched.findings[0]) == ORIGINS["backward"]
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert step() == warm > (0, 0)
