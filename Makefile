@@ -9,6 +9,7 @@ demo: .venv/.product
 
 test: .venv/.development
 	$(BIN)/pytest -n 2 -q
+	$(BIN)/pytest -n 2 -q tests/paddle
 
 lint: .venv/.development
 	$(BIN)/ruff check .

@@ -118,6 +118,26 @@ def check_target_shape(op: str, shape: Sequence[int], axis: int, target: Any, so
         )
 
 
+def check_shard_shapes(
+    op: str,
+    shape: Sequence[int],
+    axis: int,
+    target: Any,
+    soft: bool,
+    weight: Any | None,
+    count: int | None,
+) -> None:
+    if not shape:
+        raise ValueError(f"{op}: shard must have an axis of classes, got shape ()")
+    check_target_shape(op, shape, axis, target, soft)
+    size = 0 if weight is None else math.prod(weight.shape)
+    if weight is not None and (not size or tuple(weight.shape) != (count or size,)):
+        raise ValueError(
+            f"{op}: weight must have shape ({count or 'num_classes'},), for the classes of all "
+            f"shards, got {tuple(weight.shape)}"
+        )
+
+
 def target_dtype_error(op: str, dtype: object) -> TypeError:
     return TypeError(f"{op}: target must hold integer classes or float probabilities, got {dtype}")
 

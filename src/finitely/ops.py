@@ -71,10 +71,16 @@ def _front_end(op: str, x: object) -> Any:
         import finitely.torch.ops as torch_ops
 
         return torch_ops
+    if "paddle" in sys.modules and isinstance(x, sys.modules["paddle"].Tensor):
+        import finitely.paddle.ops as paddle_ops
+
+        return paddle_ops
     import numpy as np
 
     if isinstance(x, np.ndarray | np.generic):
         import finitely.numpy.ops as numpy_ops
 
         return numpy_ops
-    raise TypeError(f"{op}: expected a NumPy array or a torch tensor, got {type(x).__name__}")
+    raise TypeError(
+        f"{op}: expected a NumPy array or a torch or Paddle tensor, got {type(x).__name__}"
+    )

@@ -26,6 +26,7 @@ class Scanner(Protocol):
 # By the package that defines a base class, so that no framework is imported to ask.
 _SCANNER_MODULES = {
     ("torch", "Tensor"): "finitely.torch.scanner",
+    ("paddle", "Tensor"): "finitely.paddle.scans",
     ("numpy", "ndarray"): "finitely.numpy.scans",
     ("numpy", "generic"): "finitely.numpy.scans",
     ("scipy", "_spbase"): "finitely.numpy.scans",
@@ -53,8 +54,10 @@ def all_finite(x: object, *, group: Any = None) -> bool:
     """
     if group is None:
         return not _holds(x, NON_FINITE, "all_finite")
-    from finitely.torch.distributed import collectives
-
+    is_paddles = type(group).__module__.startswith("paddle.")
+    collectives = importlib.import_module(
+        "finitely.paddle.collectives" if is_paddles else "finitely.torch.distributed.collectives"
+    )
     collectives.check_group("all_finite", group)
     return not collectives.on_any_rank(_holds(x, NON_FINITE, "all_finite"), group)
 

@@ -33,10 +33,7 @@ def parallel_cross_entropy(
     a pair of it and this shard's part of the softmax.
     """
     op = "parallel_cross_entropy"
-    if not ("torch" in sys.modules and isinstance(shard, sys.modules["torch"].Tensor)):
-        raise TypeError(f"{op}: expected a torch tensor, got {type(shard).__name__}")
-    import finitely.torch.distributed.loss as front
-
+    front = _front_end(op, shard)
     options = loss_options(op, ignore_index, reduction, label_smoothing, z_loss, softcap)
     sharding = shard_options(op, group, class_start, num_classes)
     axis = resolve_axis(op, axis, shard.shape)
@@ -44,3 +41,15 @@ def parallel_cross_entropy(
         shard, target, axis, weight, options, sharding, return_softmax
     )
     return (loss, softmax) if return_softmax else loss
+
+
+def _front_end(op: str, shard: object) -> Any:
+    if "torch" in sys.modules and isinstance(shard, sys.modules["torch"].Tensor):
+        import finitely.torch.distributed.loss as torch_loss
+
+        return torch_loss
+    if "paddle" in sys.modules and isinstance(shard, sys.modules["paddle"].Tensor):
+        import finitely.paddle.sharded as paddle_loss
+
+        return paddle_loss
+    raise TypeError(f"{op}: expected a torch or Paddle tensor, got {type(shard).__name__}")

@@ -53,7 +53,7 @@ class Namespace(Protocol):
 
 
 # By the package that defines a base class, so that no framework is imported to ask.
-_MODULES = {"torch": "finitely.torch.namespace"}
+_MODULES = {"torch": "finitely.torch.namespace", "paddle": "finitely.paddle.namespace"}
 
 
 def namespace_of(array: Array) -> Namespace:

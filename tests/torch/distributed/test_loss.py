@@ -166,7 +166,7 @@ def test_wrong_arguments_raise_on_all_ranks(ranks, options, words):
 
 
 def test_what_is_refused_before_any_collective():
-    with pytest.raises(TypeError, match="expected a torch tensor, got ndarray"):
+    with pytest.raises(TypeError, match="expected a torch or Paddle tensor, got ndarray"):
         parallel_cross_entropy(np.zeros((2, 3)), np.zeros(2, int))
     with pytest.raises(ValueError, match="class_start must not be negative, got -1"):
         parallel_cross_entropy(*whole(), class_start=-1)

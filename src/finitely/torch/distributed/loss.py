@@ -34,7 +34,8 @@ def cross_entropy(
     group, start, count = sharding
     logits = checked_floats(OP, "shard", logits, None, autocast=False)
     target, weight = loss_operands(OP, logits, target, weight)
-    _check_shapes(logits, axis, target, weight, count)
+    soft = target.is_floating_point()
+    arguments.check_shard_shapes(OP, logits.shape, axis, target, soft, weight, count)
     collectives.check_group(OP, group)
     may_pad = count is not None or weight is None
     if count is None and weight is not None:
@@ -52,16 +53,3 @@ def cross_entropy(
         with torch.no_grad():
             softmax = operators.softmax(logits, statistics, classes, axis, options.softcap, start)
     return reduce_rows(loss, lse, target, weight, options), softmax
-
-
-def _check_shapes(
-    logits: Tensor, axis: int, target: Tensor, weight: Tensor | None, count: int | None
-) -> None:
-    if not logits.dim():
-        raise ValueError(f"{OP}: shard must have an axis of classes, got shape ()")
-    arguments.check_target_shape(OP, logits.shape, axis, target, target.is_floating_point())
-    if weight is not None and (not weight.numel() or weight.shape != (count or weight.numel(),)):
-        raise ValueError(
-            f"{OP}: weight must have shape ({count or 'num_classes'},), for the classes of all "
-            f"shards, got {tuple(weight.shape)}"
-        )
