@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -16,3 +17,12 @@ class NonFiniteError(ArithmeticError):
     def __init__(self, message: str, finding: Finding | None = None) -> None:
         super().__init__(message)
         self.finding = finding
+
+    def _render_traceback_(self) -> list[str]:
+        """IPython asks for this in place of a traceback. The finding is what shows the way."""
+        ipython = sys.modules["IPython"]
+        if self.finding is None:
+            formatter = ipython.get_ipython().InteractiveTB
+            return list(formatter.structured_traceback(type(self), self, self.__traceback__))
+        ipython.display.display(self.finding)
+        return [f"NonFiniteError: {str(self).splitlines()[0]}"]

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import textwrap
 from collections import deque
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 
-from finitely.report import stored, words
+from finitely.report import words
 from finitely.report.text import WIDTH
 
 # The gravest first.
@@ -81,7 +81,7 @@ class AuditReport:
         return not self.findings
 
     def __repr__(self) -> str:
-        return f"<{self._headline()}>"
+        return f"<{self.headline()}>"
 
     def __str__(self) -> str:
         gaps = [
@@ -89,7 +89,7 @@ class AuditReport:
             for gap in self.not_covered
         ]
         sections = (
-            self._headline(),
+            self.headline(),
             *map(str, self.findings),
             "\n".join(["Not covered:", *gaps]) if gaps else "",
             *(textwrap.fill(f"Note: {note}", WIDTH) for note in self.notes),
@@ -103,12 +103,13 @@ class AuditReport:
             raise AssertionError(str(self))
 
     def save(self, path: str | Path) -> None:
-        """Write the report as JSON."""
-        about = {"function": self.function, "like": self.like, "cases": self.cases}
-        gaps = [asdict(gap) for gap in self.not_covered]
-        stored.write(Path(path), self.findings, self.notes, audit=about | {"not_covered": gaps})
+        """Write the report as JSON, or as a page if the name ends in `.html`."""
+        from finitely.report import stored
 
-    def _headline(self) -> str:
+        about = stored.Audit(self.function, self.like, self.cases, self.not_covered)
+        stored.write(Path(path), self.findings, self.notes, audit=about)
+
+    def headline(self) -> str:
         kinds = ", ".join(dict.fromkeys(finding.kind for finding in self.findings))
         found = f"{words.counted(len(self.findings), 'finding')} ({kinds})"
         against = f"like {self.like}" if self.like else "against its reference"

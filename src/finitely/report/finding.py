@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -11,6 +12,25 @@ class Place:
     file: str = ""
     line: int = 0
     source: str = ""
+
+
+@dataclass(frozen=True)
+class Map:
+    """A tensor as a small grid, last axis across. A cell is `n` (NaN), `i` (Inf) or `.`."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    cell_rows: int
+    cell_columns: int
+    cells: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Excerpt:
+    """Lines of source, from line `first` on."""
+
+    first: int
+    lines: list[str]
 
 
 @dataclass(frozen=True)
@@ -27,10 +47,13 @@ class Origin:
     source: str = ""
     model: str = ""  # the user's name for the outermost module
     inner: Place | None = None  # the library line, or a line of a hand-written backward
-    nature: str = "computed"  # or "written", "input", "uninitialised", "unseen", "received", "unrepeated"
+    nature: str = (
+        "computed"  # or "written", "input", "uninitialised", "unseen", "received", "unrepeated"
+    )
     values: str = ""
     cause: str = ""
     reason: str = ""
+    map: Map | None = field(default=None, repr=False)
     argument: str = ""  # of a watched function, if the value arrived in one
 
 
@@ -91,6 +114,7 @@ class Finding:
     remarks: list[str] = field(default_factory=list)
     counts_steps: bool = True  # false in a program without an optimizer
     count: int = 1
+    excerpt: Excerpt | None = field(default=None, repr=False)
     ranks: list[int] = field(default_factory=list)  # in a job of several, those it was born on
 
     @property
@@ -107,6 +131,14 @@ class Finding:
         from finitely.report.text import render
 
         return render(self)
+
+    def _repr_html_(self) -> str:
+        from finitely.report.page import fragment
+
+        return fragment(self)
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))
 
 
 def merged(findings: Sequence[Finding]) -> list[Finding]:

@@ -17,11 +17,11 @@ _GLUE = "\N{NO-BREAK SPACE}"  # keeps an index on one line
 def render(finding: Finding) -> str:
     sections = (
         [finding.harm.summary],
-        [*_birth(finding), *_wrap(finding.origin.reason)],
+        [*_birth(finding), *wrap(finding.origin.reason)],
         *(_parent(parent, finding.counts_steps) for parent in finding.parents),
         _divergence(finding.divergence),
-        _table([_link(link, finding.counts_steps) for link in finding.chain]),
-        [line for text in (*_damage(finding.harm), *finding.remarks) for line in _wrap(text)],
+        table([_link(link, finding.counts_steps) for link in finding.chain]),
+        [line for text in (*damage(finding.harm), *finding.remarks) for line in wrap(text)],
         _fix(finding.fix),
     )
     return words.printable("\n\n".join("\n".join(lines) for lines in sections if lines))
@@ -29,15 +29,15 @@ def render(finding: Finding) -> str:
 
 def one_line(finding: Finding) -> str:
     origin = finding.origin
-    heading = _heading(origin, finding.counts_steps, finding.ranks)
-    return words.printable(f"{words.where(origin.file, origin.line)}: {heading}")
+    born = heading(origin, finding.counts_steps, finding.ranks)
+    return words.printable(f"{words.where(origin.file, origin.line)}: {born}")
 
 
 def _birth(finding: Finding) -> list[str]:
-    return [_heading(finding.origin, finding.counts_steps, finding.ranks), *_source(finding.origin)]
+    return [heading(finding.origin, finding.counts_steps, finding.ranks), *_source(finding.origin)]
 
 
-def _heading(origin: Origin, counts_steps: bool, ranks: Sequence[int] = ()) -> str:
+def heading(origin: Origin, counts_steps: bool, ranks: Sequence[int] = ()) -> str:
     op = words.familiar(origin.op)
     verb = {"computed": "Born", "written": "Written", "unseen": "First seen"}
     verb["unrepeated"] = "Not reproduced: seen once"
@@ -67,13 +67,13 @@ def _module(origin: Origin) -> str:
 
 def _source(origin: Origin) -> list[str]:
     places: list[Origin | Place] = [origin] if origin.inner is None else [origin, origin.inner]
-    return _table([(words.where(place.file, place.line), place.source) for place in places])
+    return table([(words.where(place.file, place.line), place.source) for place in places])
 
 
 def _parent(parent: Origin, counts_steps: bool) -> list[str]:
-    heading = _heading(parent, counts_steps)
-    lead = f"With {parent.values}, {heading[0].lower()}{heading[1:]}"
-    return [lead, *_source(parent), *_wrap("" if parent.nature == "written" else parent.reason)]
+    born = heading(parent, counts_steps)
+    lead = f"With {parent.values}, {born[0].lower()}{born[1:]}"
+    return [lead, *_source(parent), *wrap("" if parent.nature == "written" else parent.reason)]
 
 
 def _link(link: Link, counts_steps: bool) -> tuple[str, ...]:
@@ -94,37 +94,37 @@ def _divergence(history: Sequence[Growth]) -> list[str]:
     ]
     return [
         f"This is divergence: the loss has been growing since step {history[0].step}.",
-        *_table([("step", "loss", "largest weight", "largest gradient"), *rows]),
+        *table([("step", "loss", "largest weight", "largest gradient"), *rows]),
     ]
 
 
-def _damage(harm: Harm) -> Iterator[str]:
+def damage(harm: Harm) -> Iterator[str]:
     if harm.bad_gradients:
         share = f"{len(harm.bad_gradients)} of {harm.parameter_count}"
         yield f"Bad gradients ({share}): {words.listed(harm.bad_gradients)}."
     if harm.spoiled:
-        damage = f"Spoiled: {words.listed(harm.spoiled)}."
+        sentence = f"Spoiled: {words.listed(harm.spoiled)}."
     else:
-        damage = "No parameter was spoiled." if harm.parameter_count else ""
+        sentence = "No parameter was spoiled." if harm.parameter_count else ""
     if harm.last_clean_step is not None:
-        damage += f" The last clean step was {harm.last_clean_step}."
-    yield damage.strip()
+        sentence += f" The last clean step was {harm.last_clean_step}."
+    yield sentence.strip()
 
 
 def _fix(fix: Fix | None) -> list[str]:
     if fix is None:
         return []
     if not fix.new:
-        return _wrap(f"Try: {fix.advice}")
-    return [f"Try: {fix.new}", *_wrap(fix.advice, indent="     ")]
+        return wrap(f"Try: {fix.advice}")
+    return [f"Try: {fix.new}", *wrap(fix.advice, indent="     ")]
 
 
-def _table(rows: Sequence[Sequence[str]]) -> list[str]:
+def table(rows: Sequence[Sequence[str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return [("  " + "   ".join(map(str.ljust, row, widths))).rstrip() for row in rows]
 
 
-def _wrap(text: str, indent: str = "") -> list[str]:
+def wrap(text: str, indent: str = "") -> list[str]:
     lines = textwrap.wrap(
         re.sub(r"(?<=[\d:],) (?=[\d:])", _GLUE, text),
         WIDTH,

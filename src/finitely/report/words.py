@@ -68,3 +68,25 @@ def where(file: str, line: int) -> str:
 def printable(text: str) -> str:
     """Spell out control characters, so that names and source cannot steer a terminal."""
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+
+
+def one_line(text: str) -> str:
+    return printable(text).replace("\n", "\\n")
+
+
+def size(count: float) -> str:
+    for unit in ("bytes", "kB", "MB", "GB"):
+        if count < 999.5:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:.3g} TB"
+
+
+def percent(share: float) -> str:
+    if 0 < share < 1e-4:
+        return "<0.01%"
+    return f"{100 * share:.{2 if share < 0.1 else 3}g}%"
+
+
+def magnitude(value: float) -> str:
+    return f"{value:,.0f}" if 999.5 <= value < 1e6 else f"{value:.3g}"

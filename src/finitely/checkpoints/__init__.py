@@ -1,0 +1,1 @@
+"""Reads checkpoint files without their frameworks, and without running anything in them."""

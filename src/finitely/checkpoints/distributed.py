@@ -1,0 +1,61 @@
+"""`torch.distributed.checkpoint` folders: a pickled index to shards that `torch.save` wrote."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from pathlib import Path
+
+from finitely.checkpoints import pickles, pytorch, safetensors
+from finitely.checkpoints.archives import Archive
+from finitely.checkpoints.pickles import Inert, Record, each
+from finitely.checkpoints.tensors import Array, Tensor, Unreadable, mapped, part
+
+INDEX = ".metadata"
+
+_PACKAGE = "torch.distributed.checkpoint"
+_ALLOWED: pickles.Allowed = {
+    **pytorch.ALLOWED,
+    **each(f"{_PACKAGE}.metadata", "Metadata MetadataIndex StorageMeta", Record),
+    **each(f"{_PACKAGE}.metadata", "TensorStorageMetadata BytesStorageMetadata", Record),
+    **each(f"{_PACKAGE}.metadata", "ChunkStorageMetadata TensorProperties", Inert),
+    f"{_PACKAGE}.metadata._MEM_FORMAT_ENCODING": Inert,
+    f"{_PACKAGE}.filesystem._StorageInfo": Record,
+}
+
+
+class _Key(Record):
+    """An index is a key of a dict."""
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return id(self)
+
+
+def read(data: Array, folder: Path) -> Iterator[Tensor]:
+    allowed = {**_ALLOWED, f"{_PACKAGE}.metadata.MetadataIndex": _Key}
+    metadata, _ = pickles.load(data, allowed)
+
+    @functools.lru_cache(maxsize=1)
+    def contents(name: str) -> Array:
+        if Path(name).name != name or not (folder / name).is_file():
+            raise Unreadable(f"its shard {name} is missing")
+        with (folder / name).open("rb") as file:
+            return mapped(file)
+
+    items = sorted(metadata["storage_data"].items(), key=lambda item: item[1]["relative_path"])
+    for index, place in items:
+        key, name = index["fqn"], place["relative_path"]
+        if transforms := place.get("transform_descriptors"):
+            raise Unreadable(f"its shards are encoded with {transforms[0]}, which is not supported")
+        if safetensors.is_safetensors(shard := contents(name)):
+            tensors = (tensor for tensor in safetensors.read(shard) if tensor.key == key)
+        else:
+            stored = part(shard, place["offset"], place["length"], f"{key} in {name}")
+            tensors = pytorch.read_archive(Archive(stored), key)  # type: ignore[assignment]
+        shape = metadata["state_dict_metadata"][key].get("size")
+        for tensor in tensors:
+            if shape is None:  # some other value, which may have tensors in it
+                yield tensor
+            else:
+                offsets = tuple(map(int, index.get("offset") or ()))
+                yield tensor._replace(offsets=offsets, whole_shape=tuple(map(int, shape)))
