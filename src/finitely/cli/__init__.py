@@ -7,7 +7,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from finitely.cli import auditing, run
+from finitely.cli import auditing, bench, run, scan, show
 from finitely.cli.exits import WRONG_CALL, complain
 
 app = typer.Typer(
@@ -18,7 +18,10 @@ app = typer.Typer(
 )
 # Whatever follows the script's name is the script's.
 app.command("run", context_settings={"allow_interspersed_args": False})(run.run)
+app.command("scan")(scan.scan)
+app.command("show")(show.show)
 app.command("audit")(auditing.audit)
+app.command("bench")(bench.bench)
 
 
 def _print_version(asked: bool) -> None:

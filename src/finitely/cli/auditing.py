@@ -55,7 +55,9 @@ def audit(
     ] = 30,
     report: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", callback=writable_report, help="Write the report as JSON."),
+        typer.Option(
+            metavar="FILE", callback=writable_report, help="Write the report, as .json or .html."
+        ),
     ] = None,
 ) -> int:
     """Check a kernel for stray writes, clipping, wrong values and crashes."""

@@ -20,6 +20,7 @@ from finitely.tracing.deferred.playback import tape_results
 from finitely.tracing.deferred.tape import Tape
 from finitely.tracing.deferred.training import DeferredTraining
 from finitely.tracing.framework import Framework, Tensor
+from finitely.tracing.headroom.recorder import Recorder
 from finitely.tracing.inquest import Inquest
 from finitely.tracing.ledger import Stain
 from finitely.tracing.propagation import is_mask
@@ -52,6 +53,7 @@ class Session:
         self.live = False  # read on every op, so it is kept rather than worked out
         self.enabled = False
         self.own_fault = ""
+        self.magnitudes: Recorder | None = None  # under `--headroom`
 
     def tape_for(self, nest: object) -> Tape | None:
         """The tape, if any of these tensors is not to be waited for. The first such starts it."""

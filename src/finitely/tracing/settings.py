@@ -20,6 +20,8 @@ class Settings:
     modules: Sequence[str] | None = None
     ignore: Sequence[str] | None = None
     deferred: bool | None = None
+    headroom: bool = False
+    check_inputs: bool = False
 
     def __post_init__(self) -> None:
         if self.on_harm not in ("raise", "warn"):

@@ -6,11 +6,12 @@ import itertools
 import linecache
 import os
 import sysconfig
+import textwrap
 from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import NamedTuple
 
-from finitely.report.finding import Place
+from finitely.report.finding import Excerpt, Place
 
 # What a file is to a report. Plumbing only passes a call along, so its lines are never shown.
 USER, LIBRARY, FRAMEWORK, PLUMBING = range(4)
@@ -112,6 +113,16 @@ def site_of(frame: FrameType | None, stop: FrameType | None = None) -> Site:
         inner and Spot(inner.f_code, inner.f_lasti),
         entry.f_code.co_name if entry else "",
     )
+
+
+def excerpt(file: str, line: int, source: str) -> Excerpt | None:
+    """The lines around one, if the file still has `source` there."""
+    if not source or linecache.getline(file, line).strip() != source:
+        return None
+    first = max(line - 3, 1)
+    lines = [text.rstrip().expandtabs(4) for text in linecache.getlines(file)[first - 1 : line + 2]]
+    text = textwrap.dedent("\n".join(lines)).rstrip()
+    return Excerpt(first + len(text) - len(text.lstrip("\n")), text.lstrip("\n").split("\n"))
 
 
 def frames_from(frame: FrameType | None) -> Iterator[FrameType]:
