@@ -16,6 +16,7 @@ from finitely.errors import NonFiniteError
 
 if TYPE_CHECKING:
     from finitely.report.finding import Finding
+    from finitely.tracing.peers import Peers
     from finitely.tracing.session import Session
     from finitely.tracing.settings import Settings
 
@@ -59,13 +60,15 @@ def guard(
     modules: Sequence[str] | None = None,
     ignore: Sequence[str] | None = None,
     deferred: bool | None = None,
+    check_inputs: bool = False,
 ) -> Guard:
     """Remember where each NaN and Inf is born, and report the one that does harm.
 
     Use it in a `with` statement or as a decorator. `on_harm="raise"` raises `NonFiniteError`;
     `"warn"` warns once for each origin and goes on. `strict` counts every non-finite output as
     harm. `steps` limits the guard to a range of optimizer steps. `ops`, `modules` and `ignore`
-    are glob patterns that choose which origins are reported.
+    are glob patterns that choose which origins are reported. `check_inputs` also reports an op
+    that changes an input which it does not declare as written.
     """
     from finitely.tracing.settings import Settings
 
@@ -73,7 +76,8 @@ def guard(
         raise TypeError("guard: as a decorator it needs brackets: @finitely.guard()")
     if not any(map(importlib.util.find_spec, FRAMEWORKS)):
         raise ModuleNotFoundError(NO_FRAMEWORK, name="torch")
-    return Guard(Settings(on_harm, strict, steps, ops, modules, ignore, deferred), enabled)
+    filters = steps, ops, modules, ignore
+    return Guard(Settings(on_harm, strict, *filters, deferred, check_inputs=check_inputs), enabled)
 
 
 NO_FRAMEWORK = "the guard needs PyTorch; install it with `pip install torch`"
@@ -92,6 +96,7 @@ class Guard:
         self._enabled = enabled
         self._entries: list[ExitStack] = []
         self._inner_guards = 0
+        self._refusals: dict[str, str] = {}
         self._owner = threading.current_thread()
         self._raised_elsewhere: Finding | None = None
 
@@ -107,7 +112,8 @@ class Guard:
     @property
     def notes(self) -> list[str]:
         """Computed NaNs that did no harm, and other things worth knowing."""
-        return [note for session in self.sessions() for note in session.inquest.notes()]
+        notes = [note for session in self.sessions() for note in session.inquest.notes()]
+        return [*notes, *self._refusals.values()]
 
     def sessions(self) -> list[Session]:
         return [attachment.session for attachment in self.attachments.values()]
@@ -156,7 +162,7 @@ class Guard:
             isinstance(error, NonFiniteError) and error.finding
         ):
             return
-        # A library may catch our error and raise its text in one of its own, as load_state_dict does.
+        # A library may catch our error and quote it in one of its own, as load_state_dict does.
         if isinstance(error, Exception) and self.settings.on_harm == "raise":
             elsewhere = next((f for f in self.findings if f.harm.summary in str(error)), elsewhere)
         if elsewhere is not None:
@@ -165,20 +171,31 @@ class Guard:
         for session in self.sessions():
             session.attend(session.finish, error)
 
-    def deliver(self, finding: Finding) -> None:
-        """Take a finding from a session or a child process."""
-        earlier = next((f for f in self.findings if _same_origin(f, finding)), None)
-        if earlier is None:
-            self.findings.append(finding)
-            self.children.send_up(finding)
-        if earlier is None or self.settings.on_harm == "raise":
+    def deliver(self, *findings: Finding) -> None:
+        """Take findings from a session or from child processes."""
+        news = []
+        for finding in findings:
+            earlier = next((known for known in self.findings if known.key == finding.key), None)
+            if earlier is None:
+                self.findings.append(finding)
+                self.children.send_up(finding)
+            else:
+                earlier.ranks = sorted({*earlier.ranks, *finding.ranks})
+            if earlier is None or self.settings.on_harm == "raise":
+                news.append(finding)
+        for finding in news:
             self.react(finding)
+
+    def joined(self, peers: Peers) -> None:
+        """This process has become one rank of a job."""
 
     def react(self, finding: Finding) -> None:
         if self.settings.on_harm == "warn":
             if not self.children.is_child:
                 warnings.warn(str(finding), RuntimeWarning, stacklevel=2)
             return
+        if self.children.is_child and self.children.is_supervised:
+            raise SystemExit(3)  # the parent prints the report
         if threading.current_thread() is not self._owner:
             self._raised_elsewhere = finding
         raise NonFiniteError(str(finding), finding)
@@ -213,11 +230,14 @@ class Guard:
                 outer._refresh()
 
     def _attach(self, name: str, entry: int) -> None:
-        if name not in self.attachments:
-            module = importlib.import_module(FRAMEWORKS[name])
-            self.attachments[name] = module.Attachment(self)
-        stack, attachment = self._entries[entry], self.attachments[name]
-        stack.enter_context(attachment.hooks())
+        stack = self._entries[entry]
+        try:
+            attachment = self.attachments.get(name) or importlib.import_module(FRAMEWORKS[name]).Attachment(self)
+            stack.enter_context(attachment.hooks())
+        except Exception as error:  # most likely a release whose private parts have moved
+            self._refusals[name] = f"finitely cannot guard this {name}, so nothing is checked: {error!r}"
+            return warnings.warn(self._refusals[name], RuntimeWarning, stacklevel=2)
+        self.attachments[name] = attachment
         if threading.current_thread() is self._owner:
             stack.enter_context(attachment.this_thread())
         else:
@@ -229,10 +249,3 @@ class Guard:
         for session in self.sessions():
             session.enabled = self._enabled and bool(self._entries) and not self._inner_guards
             session.refresh()
-
-
-def _same_origin(one: Finding, other: Finding) -> bool:
-    return all(
-        getattr(one.origin, name) == getattr(other.origin, name)
-        for name in ("file", "line", "op", "phase")
-    )

@@ -15,7 +15,7 @@ from finitely.report.audits import KINDS, AuditFinding, AuditReport, Gap
 
 # Within one family of cases, such as widths, the rest are left out after this many.
 _MOST_FATAL = {"died": 8, "hung": 2}
-_BY_VALUES = ("inaccurate", "special-values", "gradient", "device-mismatch")
+_BY_VALUES = ("inaccurate", "special-values", "device-mismatch")
 _UNPADDED = (
     "Its output did not come from empty, zeros or the like, so writes past it are not checked."
 )
@@ -84,8 +84,8 @@ class Campaign:
         merged: dict[tuple[str, ...], _Group] = {}
         for group in self.groups.values():
             case, fault = Shrinker(self.examiner, group.case, group.fault).shrink()
-            # Faults that shrink to the same sort of values are one.
-            key = (*fault.key, case.values if fault.kind in _BY_VALUES else "")
+            # Faults that shrink to one sort of values, such as "NaN first" and "NaN last", are one.
+            key = (*fault.key, case.values.split()[0] if fault.kind in _BY_VALUES else "")
             merged.setdefault(key, _Group(case, fault)).cases += group.cases
         findings = [
             AuditFinding(

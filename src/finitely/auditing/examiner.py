@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from finitely.auditing.adapter import adapter_for, check_framework
+from finitely.auditing.adapter import Adapter, adapter_for, check_framework
 from finitely.auditing.calling import Caller
 from finitely.auditing.cases import Case, Fault, Verdict
 from finitely.auditing.examples import ExampleSweep
@@ -35,6 +35,16 @@ class Options:
         if self.sweep not in (*EXTENTS, "none"):
             raise ValueError(f"sweep must be full, small or none, got {self.sweep!r}")
 
+    def adapter(self) -> Adapter:
+        """Loads the framework, and checks that it has the dtypes and devices."""
+        adapter = adapter_for(self.framework)
+        if unknown := [dtype for dtype in self.dtypes or [] if dtype not in adapter.DTYPES]:
+            known = ", ".join(adapter.DTYPES)
+            raise ValueError(f"a dtype must be one of {known}, got {unknown[0]!r}")
+        for device in self.devices or []:
+            adapter.from_host(np.zeros(1, np.float32), str(device))
+        return adapter
+
 
 class Examiner:
     """`imports` has the line that defines `fn`, `reference` or `examples`, where one is known."""
@@ -50,7 +60,7 @@ class Examiner:
     ) -> None:
         _check_call(function, options, reference, examples)
         self.name, self.options, self.imports = name, options, imports or {}
-        self.adapter = adapter_for(options.framework)
+        self.adapter = options.adapter()
         self.like = "" if reference else op_named(options.like, name)
         self.sweep: Sweep
         oracle: Oracle
@@ -67,12 +77,7 @@ class Examiner:
             else:
                 oracle = Reference(reference, self.adapter, sweep.examples[0])
         self.devices = [str(device) for device in options.devices or [device]]
-        for device in self.devices:
-            self.adapter.from_host(np.zeros(1, np.float32), device)
         self.dtypes = list(options.dtypes or self.adapter.DTYPES)
-        if unknown := [dtype for dtype in self.dtypes if dtype not in self.adapter.DTYPES]:
-            known = ", ".join(self.adapter.DTYPES)
-            raise ValueError(f"a dtype must be one of {known}, got {unknown[0]!r}")
         self.judge = Judge(Caller(function, self.adapter), self.sweep, oracle, options.tight)
 
     def title(self) -> tuple[str, str]:

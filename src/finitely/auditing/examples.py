@@ -76,6 +76,7 @@ class ExampleSweep(Sweep):
             name, source = f"x{position}", f"examples[{case.example}][{position}]"
             if not isinstance(value, np.ndarray):
                 is_plain = type(value) in (bool, int, str, type(None))
+                is_plain |= type(value) is float and math.isfinite(value)
                 operands.append(Operand(name, [f"{name} = {repr(value) if is_plain else source}"]))
                 continue
             shape = self._shape(case, value)

@@ -49,11 +49,9 @@ class _Rows:
         self.axis = axis
         self.log_p = reference.log_softmax(x, axis)
         self.p = reference.softmax(x, axis)
-        size = np.nan_to_num(abs(self.log_p), posinf=0.0)
         # The absolute error of log p, which is the relative error of p.
-        self.log_error = within.rounding * (size + (not within.tight)) + within.summing
-        self.relative = np.full_like(size, within.rounding) if within.tight else self.log_error
-        self.error = self.p * self.relative + within.tiny
+        self.log_error = within.of_logarithm(abs(self.log_p), x, axis)
+        self.error = self.p * (within.rounding if within.tight else self.log_error) + within.tiny
 
     def total(self, terms: Host) -> Host:
         return terms.sum(self.axis, keepdims=True)  # type: ignore[no-any-return]
@@ -126,8 +124,7 @@ class CrossEntropy(Oracle):
     ) -> list[Expectation]:
         x, target = arguments
         losses = reference.cross_entropy(x, target, reduction="none")
-        size = np.nan_to_num(losses, posinf=0.0) + (not within.tight)
-        each = Expectation(losses, within.rounding * size + within.summing + within.tiny)
+        each = Expectation(losses, within.of_logarithm(losses[:, None], x, 1)[:, 0] + within.tiny)
         return [each if shapes[0] else self.mean(each, target, within)]
 
     def mean(self, each: Expectation, target: Host, within: Tolerance) -> Expectation:

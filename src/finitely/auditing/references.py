@@ -15,6 +15,9 @@ from finitely.auditing.tolerances import Expectation, Tolerance
 
 Evaluate = Callable[[Sequence[Any]], list[Host]]
 
+# An unknown op may round many times over even in a narrow row, so it gets a long sum's leeway.
+_LEAST_SUM = 2048
+
 
 class Reference(Oracle):
     """It is called on the CPU in float64.
@@ -42,7 +45,7 @@ class Reference(Oracle):
         return False
 
     def longest_sum(self, arguments: Sequence[Any]) -> int:
-        return max(max(a.shape, default=1) for a in arguments if is_float(a))
+        return max(_LEAST_SUM, *(max(a.shape, default=1) for a in arguments if is_float(a)))
 
     def results(
         self, arguments: Sequence[Any], shapes: Any, within: Tolerance

@@ -32,7 +32,7 @@ EXTENTS = {
         [(4, 32), (3, 37), (2, 5000)],
         [30, 100, 1000, 10_000],
     ),
-    "small": Extent([1, 2, 31, 32, 33, 129, 1025], [1, 2, 5, 9], [(3, 37)], [30, 1000]),
+    "small": Extent([1, 2, 31, 32, 33, 129, 1025], [1, 2, 5, 9], [(3, 37)], [30, 100, 1000]),
 }
 _LARGE = 30_000  # a width from which one row, or two, must do
 
@@ -99,7 +99,7 @@ class Sweep:
         elif self.second == "target":
             rows, width = shape
             lines = [f"target = (-1 - 7 * np.arange({rows})) % {width}"]
-            if case.values in ("gap", "masked", "leading -Inf"):
+            if case.values in ("gap", "-Inf alternating", "-Inf leading"):
                 lines = [f"target = np.full({rows}, {width - 1})"]
             lines += ["target[1::2] = -100"] * (case.values == "ignored")
             operands.append(Operand("target", lines, "int64", case.layout))
@@ -141,13 +141,13 @@ _PATTERNS = {
     "flat": [],
     "wide range": ["x = (x * 40).round()"],
     "peak last": ["x[..., -1] = 20"],
-    "masked": ["x[..., :-1:2] = -np.inf"],
-    "leading -Inf": ["x[..., :-1] = -np.inf"],
-    "a row of -Inf": ["x[0] = -np.inf"],
+    "-Inf alternating": ["x[..., :-1:2] = -np.inf"],
+    "-Inf leading": ["x[..., :-1] = -np.inf"],
+    "row of -Inf": ["x[0] = -np.inf"],
     "NaN first": ["x.flat[0] = np.nan"],
     "NaN last": ["x.flat[-1] = np.nan"],
     "+Inf": ["x.flat[-1] = np.inf"],
-    "both infinities": ["x.flat[0], x.flat[-1] = np.inf, -np.inf"],
+    "+Inf and -Inf": ["x.flat[0], x.flat[-1] = np.inf, -np.inf"],
     "ignored": [],
 }
 _SIZED = ("gap", "level", "offset")

@@ -15,6 +15,7 @@ from finitely.auditing.cases import Miss
 class Tolerance(NamedTuple):
     rounding: float  # relative error of a few operations in the dtype
     summing: float  # relative error of a sum of the row's length
+    shifting: float  # the most that a large offset may add, as it does to x - logsumexp(x)
     tiny: float  # anything smaller may be flushed to 0
     tight: bool
 
@@ -23,10 +24,18 @@ class Tolerance(NamedTuple):
         info = ml_dtypes.finfo(dtype)
         epsilon, tiny = float(info.eps), float(info.smallest_normal)
         if tight:
-            return cls(1e-13 if info.bits == 64 else 1e-5, 0.0, tiny, True)
+            return cls(1e-13 if info.bits == 64 else 1e-5, 0.0, 0.0, tiny, True)
         # Half the worst case of a plain loop. A half type must be summed in float32.
-        summing = width / 4 * min(epsilon, float(np.finfo(np.float32).eps))
-        return cls(epsilon * (2 if info.bits == 16 else 8), summing, tiny, False)
+        working = min(epsilon, float(np.finfo(np.float32).eps))
+        rounding = epsilon * (2 if info.bits == 16 else 8)
+        return cls(rounding, width / 4 * working, working**0.5, tiny, False)
+
+    def of_logarithm(self, size: Host, x: Host, axis: int) -> Host:
+        """The absolute error of a log-probability of this size, in the rows of `x`."""
+        top = abs(x.astype(np.float64).max(axis, keepdims=True, initial=-np.inf))
+        size = np.nan_to_num(size, posinf=0.0) + (not self.tight)
+        offset = np.fmin(self.rounding * top, self.shifting)
+        return np.asarray(self.rounding * size + self.summing + offset)
 
 
 class Expectation(NamedTuple):

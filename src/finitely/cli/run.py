@@ -40,14 +40,31 @@ def run(
     ] = False,
     report: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", callback=writable_report, help="Write the report as JSON."),
+        typer.Option(
+            metavar="FILE", callback=writable_report, help="Write the report, as .json or .html."
+        ),
     ] = None,
+    headroom: Annotated[
+        bool,
+        typer.Option("--headroom", help="Measure how near each module is to float16's limits."),
+    ] = False,
     keep_going: Annotated[
         bool, typer.Option("--keep-going", help="Do not stop; collect one finding per origin.")
     ] = False,
     strict: Annotated[
         bool, typer.Option("--strict", help="Stop at the first non-finite output of any op.")
     ] = False,
+    check_inputs: Annotated[
+        bool, typer.Option("--check-inputs", help="Report an op that changes an input undeclared.")
+    ] = False,
+    deferred: Annotated[
+        bool | None,
+        typer.Option(
+            "--deferred/--immediate",
+            show_default=False,
+            help="Read the scans once a step, or after each op. By default devices are deferred.",
+        ),
+    ] = None,
     steps: Annotated[
         range | None,
         typer.Option(
@@ -67,10 +84,23 @@ def run(
     """Run a script, and say where a harmful NaN or Inf was born and why."""
     from finitely.cli.script import Script
     from finitely.cli.supervision import supervise
+    from finitely.report.stored import is_page
     from finitely.tracing.settings import Settings
 
     script = Script.find(command[0], command[1:], as_module)
     if not any(map(importlib.util.find_spec, FRAMEWORKS)):
         raise typer.TyperException(NO_FRAMEWORK)
-    settings = Settings("warn" if keep_going else "raise", strict, steps, ops, modules, ignore)
-    return functools.partial(supervise, script, settings, report)
+    measures = headroom or (report is not None and is_page(report))  # a page charts the magnitudes
+    on_harm = "warn" if keep_going else "raise"
+    settings = Settings(
+        on_harm,
+        strict,
+        steps,
+        ops,
+        modules,
+        ignore,
+        deferred,
+        headroom=measures,
+        check_inputs=check_inputs,
+    )
+    return functools.partial(supervise, script, settings, report, headroom)

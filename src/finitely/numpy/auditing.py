@@ -89,7 +89,7 @@ def _padding_factory(name: str) -> property:
     def look_up(_: ModuleType) -> Callable[..., Any]:
         # Numba knows NumPy's functions by identity, so a plain patch would stop it compiling.
         asker = sys._getframe(1).f_globals.get("__name__", "")
-        return original if asker.partition(".")[0] == "numba" else make  # type: ignore[no-any-return]
+        return original if asker.partition(".")[0] == "numba" else make
 
     return property(look_up)
 

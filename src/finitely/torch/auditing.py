@@ -18,7 +18,7 @@ HAS_GRADIENTS = True
 HAS_NEGATIVE_STRIDES = False
 IMPORT_SOURCE = "import torch"
 TRACK_SOURCE = ".requires_grad_()"
-GRADIENTS_SOURCE = "torch.autograd.grad({results}, {inputs}, {upstreams})"
+GRADIENTS_SOURCE = "torch.autograd.grad({results}, {inputs}, {upstreams}, materialize_grads=True)"
 
 _EMPTY = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 _INITIALISED = {"clone", "_to_copy"} | {
@@ -94,6 +94,7 @@ class _PaddingMode(private.TorchDispatchMode):
     def __init__(self, allocate: Allocate) -> None:
         super().__init__()
         self.allocate = allocate
+        self.starts: dict[int, int] = {}  # the offset of each padded tensor, by its storage
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -111,19 +112,35 @@ class _PaddingMode(private.TorchDispatchMode):
         if func.namespace != "aten" and not types and (kernel := private.kernel_of(func, args)):
             with self:  # a custom op allocates its outputs inside
                 return kernel(*args, **kwargs)
-        result, name = func(*args, **kwargs), func.__name__.partition(".")[0]
+        name = func.__name__.partition(".")[0]
+        if name == "as_strided" and len(args) == 4 and private.has_memory(args[0]):
+            args = (*args[:3], self._offset(args[0], args[3]))
+        result = func(*args, **kwargs)
         if (name not in _EMPTY and name not in _INITIALISED) or "out" in kwargs:
             return result
         if type(result) is not Tensor or not private.has_memory(result):
             return result
-        if result.dtype not in _PADDED_TYPES:
+        if result.dtype not in _PADDED_TYPES or _in_torchs_own_derivative():
             return result
         dtype = dtype_named(_PADDED_TYPES[result.dtype])
         form = Form(tuple(result.shape), result.stride(), dtype, device_of(result))
         padded = self.allocate(form, name in _INITIALISED)
         if padded is None:
             return result
+        self.starts[private.storage_key(padded)] = int(padded.storage_offset())
         return padded.copy_(result) if name in _INITIALISED else padded
+
+    def _offset(self, tensor: Tensor, offset: int) -> int:
+        """Code may rightly count from 0 in a tensor that it has just made."""
+        start = self.starts.get(private.storage_key(tensor), 0)
+        return offset + start if offset < start // 2 else offset
+
+
+def _in_torchs_own_derivative() -> bool:
+    """Those formulas are not under audit, and some count on a new tensor's offset being 0."""
+    node = private.current_autograd_node()
+    is_custom = isinstance(node, torch.autograd.function.BackwardCFunction)
+    return node is not None and not is_custom and "CppNode" not in node.name()
 
 
 allocating = _PaddingMode

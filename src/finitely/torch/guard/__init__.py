@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 from finitely.patching import shared
 from finitely.torch import private
-from finitely.torch.guard import compiler, modules, readouts, training, workers
+from finitely.torch.guard import collectives, compiler, modules, readouts, training, workers
 from finitely.torch.guard.framework import Torch
+from finitely.torch.guard.headroom import HeadroomMode
+from finitely.torch.guard.inputs import checking_inputs
 from finitely.torch.guard.mode import GuardMode
 from finitely.torch.guard.threads import here
 from finitely.tracing.session import Session
@@ -24,7 +26,7 @@ if TYPE_CHECKING:
 @contextmanager
 def _hooks() -> Iterator[None]:
     with ExitStack() as stack:
-        for part in (compiler, modules, readouts, training, workers):
+        for part in (collectives, compiler, modules, readouts, training, workers):
             part.install(stack)
         yield
 
@@ -38,11 +40,13 @@ class Attachment:
 
     @contextmanager
     def this_thread(self) -> Iterator[None]:
-        mode, outer = GuardMode(self.session), here.session
+        kind = HeadroomMode if self.session.settings.headroom else GuardMode
+        mode, outer = kind(self.session), here.session
         here.session = self.session
         private.push_mode(mode)
         try:
-            yield
+            with checking_inputs(self.session):
+                yield
         finally:
             private.remove_mode(mode)
             here.session = outer

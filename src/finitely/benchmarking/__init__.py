@@ -1,0 +1,1 @@
+"""`finitely bench`: timings of kernels that have first been checked."""

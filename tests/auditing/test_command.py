@@ -1,0 +1,81 @@
+"""`finitely audit`, in real processes."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+QUICK = "--sweep", "small", "--dtype", "float32"
+
+
+def audit(*arguments, cwd=ROOT):
+    command = [sys.executable, "-m", "finitely", "audit", *map(str, arguments)]
+    return subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=300)
+
+
+@pytest.mark.usefixtures("c_library")
+@pytest.mark.parametrize(
+    ("kernel", "summary", "case"),
+    [
+        ("segfaults", "Segmentation fault", "float32 [1, 33], values: random"),
+        ("hangs", "did not return within", "float32 [1, 1], values: NaN first"),
+    ],
+)
+def test_the_audit_outlives_the_kernel(kernel, summary, case, tmp_path):
+    path = tmp_path / "out.json"
+    run = audit(f"tests.auditing.c_kernels:{kernel}", *QUICK, "--timeout", 2, "--report", path)
+    assert run.returncode == 3, run.stderr
+    crash, later = json.loads(path.read_text())["findings"]
+    assert (crash["kind"], crash["case"]) == ("crash", case)
+    assert summary in crash["summary"]
+    assert summary in run.stdout
+    assert (later["kind"], later["shape"]) == ("inaccurate", [9, 1])
+
+
+def test_a_reference_and_examples_from_a_file(tmp_path):
+    (tmp_path / "ops").mkdir()
+    (tmp_path / "ops" / "mine.py").write_text(
+        "import numpy as np\n"
+        "print('loading')\n"
+        "def tanh(x): return (np.exp(2 * x) - 1) / (np.exp(2 * x) + 1)\n"
+        "def inputs(): return [(np.linspace(-2, 2, 40).reshape(5, 8),)]\n"
+    )
+    options = (
+        "--framework",
+        "numpy",
+        "--reference",
+        "numpy:tanh",
+        "--examples",
+        "ops/mine.py:inputs",
+    )
+    run = audit("ops/mine.py:tanh", *options, *QUICK, "--report", "out.json", cwd=tmp_path)
+    assert run.returncode == 3, run.stderr
+    assert run.stdout.startswith("ops/mine.py:tanh, against its reference: ")
+    lines = json.loads((tmp_path / "out.json").read_text())["findings"][0]["reproduction"]
+    again = subprocess.run([sys.executable, "-c", lines], cwd=tmp_path, capture_output=True)
+    assert b"AssertionError" in again.stderr
+
+
+def test_a_clean_audit_exits_0():
+    run = audit("scipy.special:softmax", "--framework", "numpy", *QUICK)
+    assert run.returncode == 0, run.stderr
+    assert run.stdout.startswith("scipy.special:softmax, like softmax: no findings in ")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["numpy"], "expected MODULE:FUNCTION"),
+        (["absent:f"], "cannot import absent: ModuleNotFoundError"),
+        (["numpy:absent"], "numpy has no 'absent'"),
+        (["numpy:tanh", "--timeout", "0"], "--timeout must be above 0"),
+    ],
+)
+def test_a_wrong_call_is_one_line_and_exit_2(arguments, message):
+    run = audit(*arguments, "--framework", "numpy")
+    assert run.returncode == 2
+    assert message in run.stderr
+    assert run.stderr.count("\n") == 1

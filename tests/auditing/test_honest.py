@@ -1,0 +1,64 @@
+"""What must pass: torch in full precision, and our own kernels on every back end."""
+
+import pytest
+import scipy.special
+import torch
+
+import finitely
+from tests.auditing.support import assert_reproduces, kinds, quick
+
+OPS = ["log_softmax", "softmax", "logsumexp", "cross_entropy"]
+SCANS = ["has_nan", "has_inf", "all_finite"]
+
+
+def test_torch_log_softmax_fails_only_on_a_wide_flat_row_of_float16():
+    [finding] = finitely.audit(torch.log_softmax, progress=False).findings
+    assert (finding.kind, finding.dtypes) == ("inaccurate", ["float16"])
+    assert finding.shape == [1, 65520]  # the least count that rounds to Inf in float16
+    assert_reproduces(finding, torch.log_softmax, finitely.log_softmax)
+
+
+@pytest.mark.parametrize(
+    "function", [torch.softmax, torch.logsumexp, torch.nn.functional.cross_entropy]
+)
+def test_torchs_other_ops_pass(function):
+    report = quick(function, dtypes=[torch.float32, torch.float64, torch.bfloat16])
+    assert (report.like, report.findings, report.not_covered) == (function.__name__, [], [])
+
+
+@pytest.mark.parametrize("op", OPS[:3])
+def test_scipy_passes(op):
+    assert quick(getattr(scipy.special, op), op, "numpy", dtypes=["float32", "float64"])
+
+
+def test_tight_asks_for_our_own_accuracy():
+    report = quick(torch.log_softmax, tight=True)
+    assert "inaccurate" in kinds(report)
+    assert_reproduces(report.findings[0], torch.log_softmax, finitely.log_softmax)
+
+
+@pytest.mark.parametrize("op", OPS + SCANS)
+@pytest.mark.parametrize(
+    ("backend", "framework", "device", "dtypes"),
+    [
+        ("cpu", "torch", "cpu", ["float32"]),
+        ("cpu", "numpy", "cpu", ["float32"]),
+        ("portable", "torch", "cpu", ["float32", "bfloat16"]),
+        pytest.param("triton", "torch", "cpu", ["float32"], marks=pytest.mark.interpreter),
+        pytest.param("triton", "torch", "cuda", None, marks=pytest.mark.gpu),
+    ],
+    ids=["cpu", "numpy", "portable", "triton-interpreter", "triton-cuda"],
+)
+def test_our_kernels_pass(op, backend, framework, device, dtypes, monkeypatch):
+    monkeypatch.setenv("FINITELY_BACKEND", backend)
+    report = quick(
+        getattr(finitely, op), op, framework, dtypes=dtypes, devices=[device], tight=True
+    )
+    report.check()
+    assert report.not_covered == []
+    assert op in SCANS or report.notes == []  # the outputs lay in padding
+
+
+def test_a_scan_that_trusts_a_sum_is_caught():
+    report = quick(lambda x: bool(x.sum().isfinite()), "all_finite")
+    assert [finding.kind for finding in report.findings] == ["inaccurate"]
