@@ -71,6 +71,20 @@ def test_a_bad_argument_that_does_no_harm_is_not_blamed():
     assert (watched.findings[0].origin.op, watched.findings[0].origin.argument) == ("log", "")
 
 
+def test_a_trainer_among_the_arguments_is_not_copied():
+    seen = []
+
+    def step(trainer):
+        seen.append(trainer)
+        (model(trainer.x) / 0).backward()
+
+    model, watched = watched_line(step)
+    trainer = Plain(torch.ones(4))
+    trainer.model = model
+    watched(trainer)
+    assert seen == [trainer, trainer]
+
+
 def test_a_function_may_change_its_inputs():
     def step(batch):
         x = batch.pop("x").sub_(1)

@@ -173,6 +173,12 @@ def test_warn_changes_nothing_about_the_run_and_replays_once():
     assert job.calls == 5
 
 
+def test_warn_does_not_blame_the_rest_of_the_window():
+    job = Job(on_harm="warn")
+    job.step(batch(fault="backward"), batch())
+    assert [(where(f), f.count) for f in job.watched.findings] == [(ORIGINS["backward"], 1)]
+
+
 def test_several_models_and_optimizers():
     models = [Net(), Net()]
     optimizers = [torch.optim.Adam(model.parameters()) for model in models]
@@ -260,7 +266,17 @@ def test_a_real_fault_under_a_scaler_is_skipped_and_keeps_the_scale(make_optimiz
     assert (job.state(), job.scaler.get_scale()) == (before, 64)
 
 
-@pytest.mark.parametrize("compiled", ["model", "function", "optimizer"])
+@pytest.mark.parametrize("is_given", [False, True])
+def test_a_scaler_that_was_not_given_is_pointed_out(is_given):
+    job, scaler = Job(), torch.amp.GradScaler("cpu")
+    watched = finitely.watch(job.model, job.optimizer, "skip", scaler if is_given else None)(
+        lambda batch: scaler.scale(job.model(**batch)).backward()
+    )
+    watched(batch(fault="backward"))
+    assert ("as scaler=" in str(watched.findings[0])) != is_given
+
+
+@pytest.mark.parametrize("compiled", ["model", "function", "watched", "optimizer"])
 def test_compiled_code_stays_compiled(compiled):
     torch.compiler.reset()
     graphs, runs = [], []
@@ -276,12 +292,13 @@ def test_compiled_code_stays_compiled(compiled):
     watched = finitely.watch(job.model, job.optimizer, "skip")(
         compile_if("function", lambda batch: job.model(**batch).backward())
     )
+    call = compile_if("watched", lambda batch: watched(batch))
     update = compile_if("optimizer", lambda: job.optimizer.step())
 
     def step(fault=None):
         runs.clear()
         job.optimizer.zero_grad()
-        watched(batch(fault=fault))
+        call(batch(fault=fault))
         update()
         return len(graphs), len(runs)
 

@@ -43,4 +43,4 @@ class Journal:
 
 def _identity(finding: Finding) -> tuple[object, ...]:
     origin = finding.origin
-    return origin.file, origin.line, origin.op, origin.phase, origin.nature, origin.argument
+    return *finding.key, origin.nature, origin.argument

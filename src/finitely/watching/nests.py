@@ -8,6 +8,7 @@ import inspect
 import random
 from collections import UserDict
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
 
@@ -22,9 +23,14 @@ _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
 
 def attributes(value: Any, tensors: Tensors) -> dict[str, Any] | None:
     """Those of an object that carries a batch, and None for any other."""
-    if callable(value) or not tensors.is_data(value):
-        return None
     own: dict[str, Any] = getattr(value, "__dict__", {})
+    # An object that holds the model is a trainer of some kind, and may hold all the data too.
+    if (
+        callable(value)
+        or inspect.ismodule(value)
+        or not all(map(tensors.is_data, (value, *own.values())))
+    ):
+        return None
     if dataclasses.is_dataclass(value):  # it may have slots
         names = (field.name for field in dataclasses.fields(value))
         return {**{name: getattr(value, name) for name in names if hasattr(value, name)}, **own}
@@ -46,6 +52,12 @@ def copied(value: Any, tensors: Tensors, copies: dict[int, Any]) -> Any:
     if id(value) in copies:
         return copies[id(value)]
     copies[id(value)] = value  # what a cycle leads back to
+    with suppress(TypeError):  # a container that is frozen, or refuses to be copied
+        copies[id(value)] = _copy(value, tensors, copies)
+    return copies[id(value)]
+
+
+def _copy(value: Any, tensors: Tensors, copies: dict[int, Any]) -> Any:
     if tensors.is_tensor(value):
         result = tensors.copy(value) if tensors.is_data(value) else value
     elif isinstance(value, np.ndarray):
@@ -67,7 +79,6 @@ def copied(value: Any, tensors: Tensors, copies: dict[int, Any]) -> Any:
             object.__setattr__(result, name, copied(item, tensors, copies))
     else:
         result = value
-    copies[id(value)] = result
     return result
 
 

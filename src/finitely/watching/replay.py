@@ -25,6 +25,8 @@ from finitely.watching.quiet import QuietGuard
 from finitely.watching.snapshots import Inputs
 from finitely.watching.symptoms import Loss, loss_in
 
+_SECOND_HAND = ("unseen", "received")
+_UNKNOWN_SCALER = "Give watch the gradient scaler, as scaler=, or its overflows count as harm."
 _CLEAN_THE_DATA = Fix("Clean or drop these samples where the data is read.")
 
 
@@ -67,7 +69,8 @@ class Replay:
         except Exception as error:
             self.error = error
         self.remarks = [remark for one in guard.sessions() for remark in one.inquest.remarks]
-        self.finding = min(guard.findings, key=is_second_hand, default=None)
+        nearest = min(guard.findings, key=is_second_hand, default=None)
+        self.finding = nearest and replace(nearest, count=1)  # one step, however many harms
         if self.finding and outside_tensors:
             origin = self.finding.origin
             if origin.cause == "bad-input" and not origin.argument:
@@ -127,6 +130,8 @@ class Replay:
         gradients: Mapping[str, Tensor],
         buffers: Mapping[str, Tensor],
     ) -> None:
+        if session.stalls.loss_scale() not in (None, 1):
+            session.inquest.remarks[_UNKNOWN_SCALER] = None
         session.stalls.forget()  # one bad pass is all that a replay has
         op = name_of(self.function)
         fault = (
@@ -144,7 +149,7 @@ class Replay:
         if fault is None:
             return
         trail = fault.trail
-        if trail.birth.nature == "unseen" and self._bad_weights:  # gathered from their shards
+        if trail.birth.nature in _SECOND_HAND and self._bad_weights:  # gathered from their shards
             trail = self._bad_weights[0]
         what = f"{words.kinds(fault.kinds)} {fault.subject}"
         session.inquest.convict(
@@ -168,7 +173,7 @@ class Replay:
 
 def is_second_hand(finding: Finding) -> bool:
     """Whether the value was only met, as in the result of a collective."""
-    return finding.origin.nature == "unseen"
+    return finding.origin.nature in _SECOND_HAND
 
 
 def _arrival(path: str, kinds: int, bad: Array) -> dict[str, Any]:

@@ -71,6 +71,7 @@ def _atomically(path: Path, scratch: Path) -> Iterator[Path]:
         yield partial
         with partial.open("rb+") as file:
             os.fsync(file.fileno())
+        partial.chmod(scratch.stat().st_mode & 0o666)  # safetensors ignores the umask
         partial.replace(path)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)

@@ -28,10 +28,18 @@ _NARROW_IT_DOWN = Fix(
 def best(findings: Sequence[Finding | None]) -> Finding | None:
     """Of the ranks' findings, that of the rank where the value was born or arrived."""
 
-    def distance(finding: Finding) -> tuple[bool, int]:
-        return is_second_hand(finding), _PHASES.index(finding.origin.phase)
+    def distance(finding: Finding) -> tuple[bool, int, int]:
+        # Only where it began does the trail have no collective in it.
+        return is_second_hand(finding), _PHASES.index(finding.origin.phase), len(finding.chain)
 
-    return min(filter(None, findings), key=distance, default=None)
+    found = list(filter(None, findings))
+    nearest = min(found, key=distance, default=None)
+    if nearest is not None and len(findings) > 1:
+        alike = (
+            f for f in found if f.key == nearest.key and distance(f)[0] <= distance(nearest)[0]
+        )
+        nearest.ranks = sorted({finding.origin.rank for finding in alike})
+    return nearest
 
 
 class Sighting(NamedTuple):
@@ -85,4 +93,5 @@ def not_reproduced(replay: Replay, sightings: Sequence[Sighting]) -> Finding:
     )
     chain = [Link("harm", op, place.file, place.line, step, harm.detail)]
     fix = None if replay.error else _NARROW_IT_DOWN
-    return Finding(origin, harm, chain, fix=fix, remarks=replay.remarks)
+    ranks = [rank] if len(sightings) > 1 else []
+    return Finding(origin, harm, chain, fix=fix, remarks=replay.remarks, ranks=ranks)

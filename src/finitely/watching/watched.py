@@ -50,6 +50,8 @@ class Watched(Generic[Arguments, Result]):
         self._journal = Journal(options, adapter.ranks.is_first)
         self._bad_at_first: set[str] | None = None
         self._let_through: Finding | None = None
+        for name in ("_begin", "_returned", "_raised"):  # the call may be in compiled code
+            setattr(self, name, adapter.uncompiled(getattr(self, name)))
 
     @property
     def findings(self) -> list[Finding]:
@@ -68,26 +70,13 @@ class Watched(Generic[Arguments, Result]):
         self._window.step = number
 
     def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        adapter, window = self._adapter, self._window
-        self.skipped = False
-        window.catch_up()
-        inputs, before = Inputs(args, kwargs).copy(adapter), Snapshot.now(adapter)
+        start = self._begin(args, kwargs)
         try:
-            with window.call(before.buffers):
-                result = self._function(*args, **kwargs)
-        except Exception as error:
-            if adapter.ranks.size == 1 and _ABOUT_A_VALUE.search(str(error)):
-                self._explain(error, inputs, before)
+            result = self._function(*args, **kwargs)
+        except BaseException as error:
+            self._raised(error, *start)
             raise
-        finally:
-            if self._bad_at_first is None:  # not sooner: a lazy model has no weights yet
-                self._meet_the_weights()
-        loss = loss_in(result, adapter.tensors)
-        if self._examiner.suspects(loss) and (finding := self._investigate(loss, inputs, before)):
-            self._react(finding)
-        if window.is_dropped:
-            window.drop()
-            self.skipped = True
+        self._returned(result, *start)
         return result
 
     def replay(self, path: str | os.PathLike[str], /, **arguments: Any) -> Finding | None:
@@ -105,11 +94,41 @@ class Watched(Generic[Arguments, Result]):
         finding = verdicts.best(adapter.ranks.gather(replay.finding))
         return finding and self._journal.count(finding)
 
-    def _meet_the_weights(self) -> None:
-        parameters = self._adapter.parameters()
-        self._bad_at_first = set(self._examiner.kinds_by_name(parameters))
-        for gate in self._window.gates:
-            gate.follow(list(parameters.values()))
+    def _begin(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Inputs, Snapshot]:
+        self.skipped = False
+        self._window.catch_up()
+        start = Inputs(args, kwargs).copy(self._adapter), Snapshot.now(self._adapter)
+        self._window.call_begins()
+        return start
+
+    def _returned(self, result: object, inputs: Inputs, before: Snapshot) -> None:
+        self._ended(before)
+        loss = loss_in(result, self._adapter.tensors)
+        if self._examiner.suspects(loss) and (finding := self._investigate(loss, inputs, before)):
+            self._react(finding)
+        if self._window.is_dropped:
+            self._window.drop()
+            self.skipped = True
+
+    def _raised(self, error: BaseException, inputs: Inputs, before: Snapshot) -> None:
+        """The function has no result to return, so its error stands, with the origin as a note."""
+        self._ended(before)
+        if self._adapter.ranks.size > 1 or not _ABOUT_A_VALUE.search(str(error)):
+            return
+        replay = self._replay(inputs, before, self._bad_weights())
+        if replay.finding is not None and replay.error is not None:
+            self._save(replay, inputs, before, replay.finding)
+            self._window.is_bad = True
+            self._window.abandon()
+            error.add_note(f"\n{self._journal.report(replay.finding, raises=True)}")
+
+    def _ended(self, before: Snapshot) -> None:
+        self._window.call_ended(before.buffers)
+        if self._bad_at_first is None:  # not sooner: a lazy model has no weights yet
+            parameters = self._adapter.parameters()
+            self._bad_at_first = set(self._examiner.kinds_by_name(parameters))
+            for gate in self._window.gates:
+                gate.follow(list(parameters.values()))
 
     def _bad_weights(self) -> dict[str, int]:
         found = self._examiner.kinds_by_name(self._adapter.parameters())
@@ -134,7 +153,8 @@ class Watched(Generic[Arguments, Result]):
         if self._let_through and any(sighting.is_aftermath for sighting in sightings):
             return self._let_through  # every step will be bad now, so a replay would tell nothing
         scale = self._adapter.loss_scale() or 1
-        may_be_overflow = scale > 1 and not any(one.loss or one.buffers for one in seen)
+        only_gradients = not any(one.loss or one.buffers for one in seen)
+        may_be_overflow = scale > 1 and only_gradients
         if may_be_overflow and window.has_overflowed:
             return None
 
@@ -144,14 +164,14 @@ class Watched(Generic[Arguments, Result]):
         if finding is None and may_be_overflow:  # the replay had no loss scale, and was clean
             window.overflowed(scale)
             return None
+        if finding is None and only_gradients and window.is_bad:  # an earlier call spoiled them
+            return None
         if finding is None:
             only_buffers = not any(one.loss or one.gradients for one in seen)
             if only_buffers and all(repeated for _, repeated in outcomes):  # written on purpose
                 self._examiner.accept(own.buffers)
                 return None
             finding = verdicts.not_reproduced(replay, sightings)
-        if ranks.size > 1:
-            finding.remarks.append(f"This is from rank {finding.origin.rank}, of {ranks.size}.")
         finding.remarks.append(_OUTCOMES[self._options.on_harm])
         self._save(replay, inputs, before, finding)
         return finding
@@ -172,15 +192,6 @@ class Watched(Generic[Arguments, Result]):
             replay.finding.harm = replace(replay.finding.harm, spoiled=list(blames))
         return replay
 
-    def _explain(self, error: Exception, inputs: Inputs, before: Snapshot) -> None:
-        """The function has no result to return, so its error stands, with the origin as a note."""
-        replay = self._replay(inputs, before, self._bad_weights())
-        if replay.finding is not None and replay.error is not None:
-            self._save(replay, inputs, before, replay.finding)
-            self._window.is_bad = True
-            self._window.abandon()
-            error.add_note(f"\n{self._journal.report(replay.finding, raises=True)}")
-
     def _save(self, replay: Replay, inputs: Inputs, before: Snapshot, finding: Finding) -> None:
         if self._options.save_to is None:
             return
@@ -198,6 +209,8 @@ class Watched(Generic[Arguments, Result]):
         window.is_bad = True
         if options.on_harm == "warn":
             self._let_through = finding
+            if scale := self._adapter.loss_scale():
+                window.overflowed(scale)
             self._journal.report(finding)
             return
         window.skips_in_a_row += 1

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 from finitely.watching.adapter import Adapter, HeldBuffers
 from finitely.watching.gates import gate_of
@@ -32,6 +30,7 @@ class Window:
         self._buffers: HeldBuffers | None = None  # as the window found them
         self._calls = self._longest = 0
         self._witness: str | None = None
+        self._marked: object = None  # the witness's tensor, during a call
         self._overflowed_at: float | None = None
         self._is_abandoned = False
 
@@ -53,22 +52,21 @@ class Window:
                 "skip, call optimizer.step() or optimizer.zero_grad() as usual"
             )
 
-    @contextmanager
-    def call(self, buffers: HeldBuffers) -> Iterator[None]:
-        marked = None if self._witness is None else self.adapter.gradients()[self._witness]
-        if marked is not None:
-            self.tensors.fill(marked, math.nan)
+    def call_begins(self) -> None:
+        if self._witness is not None:
+            self._marked = self.adapter.gradients()[self._witness]
+            self.tensors.fill(self._marked, math.nan)
         for gate in self.gates:
             gate.in_watched_call = True
-        try:
-            yield
-        finally:
-            for gate in self.gates:
-                gate.in_watched_call = False
-            if marked is not None:
-                self._read_mark(marked)
-            self._buffers = self._buffers or buffers
-            self._calls += 1
+
+    def call_ended(self, buffers_before: HeldBuffers) -> None:
+        for gate in self.gates:
+            gate.in_watched_call = False
+        marked, self._marked = self._marked, None
+        if marked is not None:
+            self._read_mark(marked)
+        self._buffers = self._buffers or buffers_before
+        self._calls += 1
 
     def drop(self) -> None:
         """Undo the window so far. Zeros stay for gradients, as a scaler fails without any."""

@@ -1,0 +1,91 @@
+"""`finitely.watch` for Lightning."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from finitely.patching import Function, patched
+from finitely.report.finding import Finding
+from finitely.torch import private
+from finitely.watching import watch
+from finitely.watching.options import Options
+from finitely.watching.watched import Watched
+
+__all__ = ["WatchCallback"]
+
+
+class WatchCallback(Callback):
+    """Watches each training step. The options are those of `finitely.watch`."""
+
+    def __init__(
+        self,
+        on_harm: str = "raise",
+        save_to: str | os.PathLike[str] | None = None,
+        *,
+        keep: int = Options.keep,
+        max_skips: int = Options.max_skips,
+        on_finding: Callable[[Finding], object] | None = None,
+    ) -> None:
+        self.findings: list[Finding] = []  # of the last call of `fit`
+        self._options = Options(on_harm, save_to, keep, max_skips, on_finding)
+        self._patches = ExitStack()
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not pl_module.automatic_optimization:
+            raise ValueError(
+                "WatchCallback needs automatic optimization; within a manual training_step, "
+                "use finitely.watch on the part that runs forward and backward"
+            )
+        if trainer.strategy.handles_gradient_accumulation:
+            raise ValueError("WatchCallback: this strategy, like DeepSpeed, steps within backward")
+        watching = functools.partial(self._watching, trainer)
+        self._patches.enter_context(patched(*private.lightning_closures(trainer), watching))
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._patches.close()
+
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
+        self._patches.close()
+
+    def replay(
+        self, module: LightningModule, path: str | os.PathLike[str], /, **arguments: Any
+    ) -> Finding | None:
+        """Run a saved step through the module's `training_step`, without a trainer."""
+
+        def training_step(**inputs: Any) -> Any:
+            inputs.pop("position")
+            output = module.training_step(*inputs.values())
+            loss: Any = output["loss"] if isinstance(output, Mapping) else output
+            loss.backward()
+            return loss
+
+        never_stepped = torch.optim.SGD(module.parameters())
+        return watch(module, never_stepped)(training_step).replay(path, **arguments)
+
+    def _watching(self, trainer: Trainer, make_closure: Function) -> Function:
+        def training_step(position: int, **inputs: Any) -> Any:
+            return make_closure(OrderedDict(inputs), trainer.optimizers[0], position).closure()
+
+        scaler = getattr(trainer.precision_plugin, "scaler", None)
+        options = vars(self._options)
+        watched: Watched[..., Any] = watch(
+            trainer.strategy.model, trainer.optimizers, scaler=scaler, **options
+        )(training_step)
+        watched.step, self.findings = trainer.global_step, watched.findings
+
+        def make_watched_closure(inputs: Any, optimizer: Any, batch_idx: int) -> Any:
+            closure = make_closure(inputs, optimizer, batch_idx)
+            closure.closure = functools.partial(watched, position=batch_idx, **inputs)
+            return closure
+
+        return make_watched_closure

@@ -1,0 +1,90 @@
+"""What each rank runs in `test_watch.py`."""
+
+import contextlib
+import math
+
+import torch
+import torch.distributed as dist
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+from tests.torch.distributed.ranks import collectives_so_far
+from tests.watching.rig import Job, batch
+
+
+def fsdp(model):
+    mesh = torch.distributed.init_device_mesh("cpu", (dist.get_world_size(),))
+    fully_shard(model.body, mesh=mesh)
+    return fully_shard(model, mesh=mesh)
+
+
+WRAPPERS = {
+    "ddp": DistributedDataParallel,
+    "ddp views": lambda model: DistributedDataParallel(model, gradient_as_bucket_view=True),
+    "fsdp": fsdp,
+}
+
+
+@contextlib.contextmanager
+def without_sync(model):
+    if isinstance(model, DistributedDataParallel):
+        with model.no_sync():
+            yield
+    else:
+        model.set_requires_gradient_sync(False)
+        yield
+        model.set_requires_gradient_sync(True)
+
+
+def described(finding):
+    origin = finding.origin
+    return origin.op, origin.phase, origin.step, origin.rank, finding.ranks, finding.count
+
+
+def one_rank_fails(rank, wrapper, fault, culprit, accumulates):
+    job = Job(wrap=WRAPPERS[wrapper], on_harm="skip")
+    unchanged = []
+    for step in range(4):
+        before = job.state()
+        job.optimizer.zero_grad()
+        first = batch(rank, fault if (step, rank) == (2, culprit) else None)
+        with without_sync(job.model) if accumulates else contextlib.nullcontext():
+            job.watched(first)
+        if accumulates:
+            job.watched(batch(step))
+        job.optimizer.step()
+        unchanged.append((job.watched.skipped, job.state() == before))
+    assert f"on rank {culprit}" in str(job.watched.findings[0])
+    return unchanged, list(map(described, job.watched.findings))
+
+
+def one_shard_is_bad(rank):
+    job = Job(wrap=fsdp, on_harm="skip")
+    if rank == 2:
+        job.model.body[0].weight.detach().to_local()[0, 0] = math.nan
+    job.step(batch(rank))
+    return [(f.origin.cause, f.origin.op, f.ranks) for f in job.watched.findings]
+
+
+def saved_and_replayed(rank, wrapper, folder):
+    job = Job(wrap=WRAPPERS[wrapper], on_harm="skip", save_to=folder)
+    job.step(batch(rank))
+    job.step(batch(rank, "backward" if rank == 1 else None))
+    other = Job(wrap=WRAPPERS[wrapper])
+    return described(other.watched.replay(folder / f"step-000001-rank{rank}.safetensors"))
+
+
+def overflows(rank, watched):
+    job = Job(wrap=WRAPPERS["ddp views"], scaler=torch.amp.GradScaler("cpu", init_scale=2.0**17))
+    for step in range(6):
+        job.step(batch(rank + step), watched=watched)
+    return job.state(), job.scaler.get_scale(), job.watched.findings
+
+
+def collectives_added(rank):
+    job, counts = Job(wrap=DistributedDataParallel), []
+    for watched in (False, False, True, False):
+        before = collectives_so_far()
+        job.step(batch(rank), watched=watched)
+        counts.append(collectives_so_far() - before)
+    return counts[2] - counts[3]

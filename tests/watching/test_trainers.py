@@ -1,0 +1,166 @@
+import lightning
+import pytest
+import torch
+import transformers
+from accelerate.state import AcceleratorState
+
+import finitely
+from finitely.torch.lightning import WatchCallback
+from finitely.torch.transformers import watch_trainer
+from tests.watching.rig import ORIGINS, Net, batch, state_of, where
+
+
+def gpt2_trainer(folder, bad_sample, **arguments):
+    """One sample has nothing but padding for labels, so its mean loss is 0/0."""
+    torch.manual_seed(0)
+    config = transformers.GPT2Config(vocab_size=16, n_embd=8, n_layer=1, n_head=2)
+    tokens = torch.randint(16, (8, 6))
+    data = [
+        {"input_ids": row, "labels": torch.full_like(row, -100) if n == bad_sample else row}
+        for n, row in enumerate(tokens)
+    ]
+    options = transformers.TrainingArguments(
+        folder,
+        per_device_train_batch_size=1,
+        num_train_epochs=1,
+        train_sampling_strategy="sequential",
+        use_cpu=True,
+        disable_tqdm=True,
+        **arguments,
+    )
+    trainer = transformers.Trainer(
+        transformers.GPT2LMHeadModel(config), options, train_dataset=data
+    )
+    trainer.model_accepts_loss_kwargs = False  # as for most models: a mean for each batch
+    return trainer
+
+
+class States(transformers.TrainerCallback):
+    def __init__(self):
+        self.weights = []
+
+    def on_step_end(self, args, state, control, model, **kwargs):
+        self.weights.append(model.lm_head.weight.tolist())
+
+
+@pytest.fixture(autouse=True)
+def fresh_accelerator():
+    yield
+    AcceleratorState._reset_state(reset_partial_state=True)
+
+
+@pytest.mark.parametrize(("accumulation", "bf16"), [(1, False), (2, True)])
+def test_the_trainer_skips_saves_and_replays(tmp_path, accumulation, bf16):
+    options = {"gradient_accumulation_steps": accumulation, "bf16": bf16}
+    trainer, states, step = gpt2_trainer(tmp_path, 4, **options), States(), 4 // accumulation
+    trainer.add_callback(states)
+    watching = watch_trainer(trainer, "skip", save_to=tmp_path)
+    trainer.train()
+    (finding,) = watching.findings
+    assert (finding.origin.op, finding.origin.step) == ("nll_loss_forward", step)
+    weights = states.weights
+    assert [n for n in range(1, len(weights)) if weights[n] == weights[n - 1]] == [step]
+    assert trainer.lr_scheduler.last_epoch == 8 // accumulation
+
+    fresh = watch_trainer(gpt2_trainer(tmp_path, None, **options))
+    again = fresh.replay(tmp_path / f"step-{step:06d}.safetensors")
+    assert (where(again), again.origin.reason) == (where(finding), finding.origin.reason)
+
+
+def test_the_trainer_counts_steps_from_its_checkpoint_and_raises(tmp_path):
+    gpt2_trainer(tmp_path, None, save_steps=3).train()
+    trainer = gpt2_trainer(tmp_path, 5)
+    watch_trainer(trainer, "skip")
+    watch_trainer(trainer)
+    with pytest.raises(finitely.NonFiniteError, match="NaN loss in step 5"):
+        trainer.train(resume_from_checkpoint=str(tmp_path / "checkpoint-3"))
+
+
+def test_the_trainer_is_otherwise_unchanged(tmp_path):
+    def run(watch):
+        trainer = gpt2_trainer(tmp_path, None)
+        watch(trainer)
+        trainer.train()
+        return state_of(trainer.model, trainer.optimizer)
+
+    assert run(watch_trainer) == run(lambda trainer: None)
+
+
+def test_accelerates_optimizer_with_a_scaler():
+    from accelerate import Accelerator
+    from accelerate.optimizer import AcceleratedOptimizer
+
+    Accelerator(cpu=True)
+    model, scaler = Net(), torch.amp.GradScaler("cpu")
+    optimizer = AcceleratedOptimizer(torch.optim.AdamW(model.parameters()), scaler=scaler)
+    watched = finitely.watch(model, optimizer, "skip", scaler)(
+        lambda batch: scaler.scale(model(**batch)).backward()
+    )
+    for fault in (None, "forward", None, "backward"):
+        before = state_of(model, optimizer)
+        watched(batch(fault=fault))
+        optimizer.step()
+        optimizer.zero_grad()
+        assert (state_of(model, optimizer) == before) == (fault is not None)
+
+
+class Module(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.net, self.states = Net(), []
+
+    def training_step(self, batch, batch_idx):
+        loss = self.net(**batch)
+        self.log("loss", loss)
+        return loss
+
+    def on_train_batch_end(self, *_):
+        self.states.append(state_of(self, self.trainer.optimizers[0]))
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters())
+
+
+def fit(module, faults, callbacks, **options):
+    quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar"], False)
+    trainer = lightning.Trainer(
+        accelerator="cpu", max_epochs=1, callbacks=callbacks, **quiet, **options
+    )
+    data = [batch(n, fault) for n, fault in enumerate(faults)]
+    trainer.fit(module, torch.utils.data.DataLoader(data, batch_size=None))
+    return module.states
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
+class TestLightning:
+    @pytest.mark.parametrize("scaled", [False, True])
+    @pytest.mark.parametrize(("accumulation", "fault"), [(1, "backward"), (2, "input")])
+    def test_it_skips_saves_and_replays(self, tmp_path, accumulation, fault, scaled):
+        scaler = torch.amp.GradScaler("cpu", init_scale=8.0)
+        plugins = [lightning.pytorch.plugins.MixedPrecision("16-mixed", "cpu", scaler)] * scaled
+        callback, step = WatchCallback("skip", tmp_path), 2 // accumulation
+        options = {"accumulate_grad_batches": accumulation, "gradient_clip_val": 1.0}
+        faults = [None, None, fault, None, None, None]
+        states = fit(Module(), faults, [callback], plugins=plugins, **options)
+        assert states[1] == states[1 + accumulation] != states[-1]
+        (finding,) = callback.findings
+        assert (finding.origin.phase, finding.origin.step) == (fault, step)
+        assert finding.origin.argument == "batch['x']" * (fault == "input")
+
+        again = WatchCallback().replay(Module(), tmp_path / f"step-{step:06d}.safetensors")
+        assert (where(again), again.origin.reason) == (where(finding), finding.origin.reason)
+
+    def test_it_raises_by_default(self):
+        with pytest.raises(finitely.NonFiniteError) as caught:
+            fit(Module(), [None, "forward"], [WatchCallback()])
+        assert where(caught.value.finding) == ORIGINS["forward"]
+
+    def test_it_is_otherwise_unchanged(self):
+        assert fit(Module(), [None] * 3, [WatchCallback()]) == fit(Module(), [None] * 3, [])
+
+    def test_manual_optimization_is_refused(self):
+        module = Module()
+        module.automatic_optimization = False
+        with pytest.raises(ValueError, match="needs automatic optimization"):
+            fit(module, [None], [WatchCallback()])
