@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -16,28 +15,9 @@ from finitely.torch.guard.logs import Log
 from finitely.torch.guard.situations import situation
 from finitely.torch.guard.threads import here
 from finitely.tracing.framework import Array, Region
+from finitely.tracing.nests import parts_finder
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-_ATOMS = {int, float, bool, str, type(None), torch.dtype, torch.device}
-_DEEPEST_NEST = 6
-
-
-def parts(nest: object, depth: int = 0) -> list[Tensor]:
-    if type(nest) in _ATOMS:
-        return []
-    if isinstance(nest, Tensor):
-        return _dense_parts(nest)
-    if type(nest) is list or type(nest) is tuple:
-        pass
-    elif isinstance(nest, dict | Mapping):
-        nest = list(nest.values())
-    elif dataclasses.is_dataclass(nest):
-        nest = list(getattr(nest, "__dict__", {}).values())
-    if not isinstance(nest, list | tuple) or depth > _DEEPEST_NEST:
-        return []
-    if nest and isinstance(nest[0], int | float | str) and len(nest) > 64:  # plain data
-        return []
-    return [part for item in nest for part in parts(item, depth + 1)]
 
 
 def _dense_parts(tensor: Tensor) -> list[Tensor]:
@@ -61,6 +41,9 @@ def _dense_parts(tensor: Tensor) -> list[Tensor]:
         return [tensor] if tensor.untyped_storage().data_ptr() else []
     except RuntimeError:
         return []
+
+
+parts = parts_finder(Tensor, _dense_parts, torch.dtype, torch.device)
 
 
 def is_float(tensor: Tensor) -> bool:

@@ -26,7 +26,7 @@ POLES: dict[str, tuple[str, tuple[float, ...]]] = {
     "acosh": ("self", (1,)),
     "log1p": ("self", (-1,)),
     "logit": ("self", (0, 1)),
-    "div": ("other", (0,)),
+    **dict.fromkeys(("div", "divide"), ("other", (0,))),
 }
 _DECOMPOSITIONS = ("svd", "eigh", "eig")
 
@@ -38,7 +38,7 @@ def _steadied(scene: Scene, name: str) -> Fix | None:
         )
     if name in DOMAINS:
         return clamp_into_domain(scene, name)
-    return offset_divisor(scene) if name in ("div", "reciprocal") else None
+    return offset_divisor(scene) if name in ("div", "divide", "reciprocal") else None
 
 
 def _forward_name(scene: Scene) -> str:
