@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,7 +16,8 @@ from finitely.checkpoints.tensors import Unreadable
 
 # Numbers in a file's name that count the parts or the bits of one checkpoint, and not time.
 _PART_NUMBER = re.compile(
-    r"\d+-of-\d+|(rank|shard|rng_state|random_states|consolidated)[-_.]?\d+|(fp|bf|float|int)\d+"
+    r"\d+-of-\d+|(rank|shard|layer|rng_state|random_states|consolidated)[-_.]?\d+"
+    r"|(?<![a-z])(fp|bf|b?float|int)\d+"
 )
 
 
@@ -39,9 +41,7 @@ class Group:
 
     @property
     def series(self) -> str:
-        if not _is_numbered(self.path.name):
-            return ""
-        return str(self.path.parent / (re.split(r"\d", self.path.name.lower())[0] + "*"))
+        return _series(self.path)
 
 
 def natural(path: Path) -> list[list[str | int]]:
@@ -56,7 +56,8 @@ def checkpoints_in(paths: Sequence[Path]) -> list[Group]:
     for root in sorted(paths, key=os.path.isdir):  # a file that is named is never optional
         if os.path.isdir(root):
             found = list(_walk(root, set())) or [(root, Source(root, problem=_NOTHING))]
-            found = [(_checkpoint_of(unit, root), source) for unit, source in found]
+            units, sources = zip(*found, strict=True)
+            found = list(zip(_owners(units, root), sources, strict=True))
         elif _is_index(root):
             found = [(root.parent, source) for source in _shards(root)]
         elif root.name == distributed.INDEX or root.suffix.lower() == ".distcp":
@@ -118,7 +119,24 @@ def _is_numbered(name: str) -> bool:
     return any(map(str.isdecimal, _PART_NUMBER.sub("", name.lower())))
 
 
-def _checkpoint_of(unit: Path, root: Path) -> Path:
-    """The innermost file or folder whose name has a number, such as `checkpoint-500`."""
-    below = [path for path in (unit, *unit.parents) if root in (path, *path.parents)]
-    return next((path for path in below if _is_numbered(path.name)), unit)
+def _series(path: Path) -> str:
+    if not _is_numbered(path.name):
+        return ""
+    return str(path.parent / (re.split(r"\d", path.name.lower())[0] + "*"))
+
+
+def _owners(units: Sequence[Path], root: Path) -> list[Path]:
+    """The checkpoint of each: the innermost of a numbered series, such as `checkpoint-500`."""
+    lineages = [
+        [path for path in (unit, *unit.parents) if path.is_relative_to(root) and _series(path)]
+        for unit in units
+    ]
+    numbered = {path for lineage in lineages for path in lineage}
+    lengths = Counter(map(_series, numbered))
+    in_series = {path for path in numbered if lengths[_series(path)] > 1}
+    holders = {folder for path in in_series for folder in path.parents}
+    choices = ([path for path in lineage if path not in holders] for lineage in lineages)
+    return [
+        max(paths, key=in_series.__contains__, default=unit)
+        for unit, paths in zip(units, choices, strict=True)
+    ]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from finitely.checkpoints import pickles, pytorch, safetensors
@@ -42,16 +42,21 @@ def read(data: Array, folder: Path) -> Iterator[Tensor]:
         with (folder / name).open("rb") as file:
             return mapped(file)
 
+    @functools.lru_cache(maxsize=1)
+    def as_safetensors(name: str, offset: int) -> dict[str, Tensor]:
+        return {tensor.key: tensor for tensor in safetensors.read(contents(name)[offset:])}
+
     items = sorted(metadata["storage_data"].items(), key=lambda item: item[1]["relative_path"])
     for index, place in items:
         key, name = index["fqn"], place["relative_path"]
         if transforms := place.get("transform_descriptors"):
             raise Unreadable(f"its shards are encoded with {transforms[0]}, which is not supported")
-        if safetensors.is_safetensors(shard := contents(name)):
-            tensors = (tensor for tensor in safetensors.read(shard) if tensor.key == key)
+        tensors: Iterable[Tensor]
+        if safetensors.is_safetensors(contents(name)[place["offset"] :]):
+            tensors = [as_safetensors(name, place["offset"])[key]]
         else:
-            stored = part(shard, place["offset"], place["length"], f"{key} in {name}")
-            tensors = pytorch.read_archive(Archive(stored), key)  # type: ignore[assignment]
+            stored = part(contents(name), place["offset"], place["length"], f"{key} in {name}")
+            tensors = pytorch.read_archive(Archive(stored), key)
         shape = metadata["state_dict_metadata"][key].get("size")
         for tensor in tensors:
             if shape is None:  # some other value, which may have tensors in it

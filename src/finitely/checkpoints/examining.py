@@ -133,7 +133,7 @@ def _lost_in_cast(values: Array, cast: str, blank: TensorFinding) -> Iterator[Te
         yield dataclasses.replace(
             blank,
             kind="overflow",
-            values=f"{overflowed:,} would overflow (up to {words.number(largest)})",
+            values=f"{overflowed:,} would overflow (up to {words.magnitude(largest)})",
             lost=overflowed,
             share=overflowed / values.size,
             first=first_over,

@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 import json
-import pickle
-import zipfile
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,10 +12,6 @@ from finitely.checkpoints.archives import Archive, is_zip
 from finitely.checkpoints.tensors import Array, Tensor, Unreadable, mapped
 
 SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".npy", ".npz", *pdparams.SUFFIXES)
-
-# What parsing raises when a file has other values than its format allows.
-_MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, EOFError)
-_UNPARSABLE = (pickle.PickleError, zipfile.BadZipFile, zlib.error, RuntimeError, SyntaxError)
 
 
 def tensors_of(path: Path) -> Iterator[Tensor]:
@@ -43,11 +36,13 @@ def shards_of(index: Path) -> list[Path]:
 def _explained() -> Iterator[None]:
     try:
         yield
+    except Unreadable:
+        raise
     except OSError as error:
         raise Unreadable((error.strerror or str(error)).lower()) from None
     except MemoryError:
         raise Unreadable("it needs more memory than there is") from None
-    except _MALFORMED + _UNPARSABLE as error:
+    except Exception as error:  # on corrupt bytes, each parser raises errors of many kinds
         raise Unreadable(f"it is corrupt ({type(error).__name__}: {str(error)[:120]})") from None
 
 

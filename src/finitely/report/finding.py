@@ -71,7 +71,7 @@ class Link:
 
 @dataclass(frozen=True)
 class Harm:
-    rule: str  # "state", "stall", "result", "death", "check" or "strict"
+    rule: str  # "state", "stall", "result", "death", "check", "strict" or "input"
     summary: str
     op: str
     file: str

@@ -149,18 +149,19 @@ def _runs(numbers: Sequence[int]) -> str:
 
 def render(headroom: Headroom, went_wrong: bool = False) -> str:
     groups = families(headroom.modules)
-    rows = [("module", "of 65,504", "largest", "in", "flushed", "if scaled")]
+    rows: list[tuple[str, ...]] = [("module", "of 65,504", "largest", "in", "flushed", "if scaled")]
     for worst, *others in groups[:MOST_ROWS]:
         peak, place = worst.peak
         name = words.one_line(worst.name) + (f" (+{len(others)})" if others else "")
         rows.append((name, of_limit(peak), words.magnitude(peak), place, *flushes(worst)))
-    columns = [column for column in zip(*rows, strict=True) if any(column[1:])]
-    lines = [title(headroom), "", *table(list(zip(*columns, strict=True)))]
+    has_scale = headroom.loss_scale is not None and not went_wrong
+    rows = [row if has_scale else row[:-2] for row in rows]
+    lines = [title(headroom), "", *table(rows)]
     if rest := sum(map(len, groups[MOST_ROWS:])):
         lines.append(f"  and {words.counted(rest, 'module')} with more room")
     if any(len(group) > 1 for group in groups[:MOST_ROWS]):
         lines.append("  (+n) stands for the same module in n other layers, each with more room.")
-    if headroom.loss_scale is not None:
+    if has_scale:
         lines.append("  flushed is the share of its gradients that float16 would turn to zero.")
     lines.append("")
     for sentence, names in advice(headroom, went_wrong):

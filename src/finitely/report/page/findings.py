@@ -19,7 +19,8 @@ def article(finding: Finding, magnitudes: Content = None) -> Markup:
         tag("p", origin.reason),
         _fix(finding.fix),
     )
-    where = origin.map and card("Where the bad values lie", maps.figure(origin.map, origin.values))
+    picture = maps.figure(origin.map, origin.values) if origin.map else None
+    where = card("Where the bad values lie", picture) if picture else None
     repeats = tag("small", f" {finding.count:,} times") if finding.count > 1 else None
     aftermath = " ".join([*text.damage(finding.harm), *finding.remarks]).strip()
     return tag(
@@ -58,7 +59,7 @@ def _source(finding: Finding) -> Content:
     first, lines = (excerpt.first, excerpt.lines) if excerpt else (origin.line, [origin.source])
     return [
         _listing(origin.file, origin.line, first, lines, finding.fix.old if finding.fix else ""),
-        inner and _listing(inner.file, inner.line, inner.line, [inner.source]),
+        _listing(inner.file, inner.line, inner.line, [inner.source]) if inner else None,
     ]
 
 

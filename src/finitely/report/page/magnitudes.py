@@ -63,14 +63,22 @@ def over_steps(headroom: Headroom, finding: Finding | None) -> Markup:
     remark = f"The limit of {dtype}, {LIMITS[dtype]:.1e}, is far above. " * is_off_chart
     if headroom.steps_per_point > 1:
         remark += f"A point is the largest of {headroom.steps_per_point:,} steps."
-    return card("Magnitudes by module", tag("div.panels", panels), tag("p.faint", legend, remark))
+    return card(
+        "Magnitudes by module",
+        tag("div.panels", panels),
+        tag("p.faint", legend, tag("span.whole", remark)),
+    )
 
 
 def ranking(headroom: Headroom, went_wrong: bool) -> Markup:
     peaks = [value for one in headroom.modules for _, value in _points(headroom, one.activations)]
     span = charts.decades([*peaks, FLOAT16_MAX])
-    rows = [_row(headroom, one, span) for one in headroom.modules]
-    rest = rows[_ROWS_OPEN:]
+    header = _HEADER[:-2] if went_wrong or headroom.loss_scale is None else _HEADER
+    leaders = [family[0] for family in said.families(headroom.modules)[:_ROWS_OPEN]]
+    names = {one.name for one in leaders}
+    ordered = leaders + [one for one in headroom.modules if one.name not in names]
+    rows = [tag("tr", _cells(headroom, one, span)[: len(header)]) for one in ordered]
+    rest = rows[len(leaders) :]
     more = tag("summary", words.counted(len(rest), "more module"))
     advice = [
         [
@@ -82,8 +90,8 @@ def ranking(headroom: Headroom, went_wrong: bool) -> Markup:
     return card(
         said.title(headroom),
         tag("div.advice", advice),
-        table(_HEADER, rows[:_ROWS_OPEN]),
-        tag("details", more, table(_HEADER, rest)) if rest else None,
+        table(header, rows[: len(leaders)]),
+        tag("details", more, table(header, rest)) if rest else None,
     )
 
 
@@ -103,7 +111,7 @@ def _range(extremes: Extremes | None) -> str:
     return " – ".join(ends).replace("e-0", "e-").replace("e+0", "e").replace("e+", "e")
 
 
-def _row(headroom: Headroom, module: ModuleRange, span: tuple[float, float]) -> Markup:
+def _cells(headroom: Headroom, module: ModuleRange, span: tuple[float, float]) -> list[Markup]:
     peak, place = module.peak
     is_over = peak > FLOAT16_MAX / 2
     # The bar runs over the decades from 1 to the limit.
@@ -113,12 +121,11 @@ def _row(headroom: Headroom, module: ModuleRange, span: tuple[float, float]) -> 
     if points := _points(headroom, module.activations):
         line = charts.Line("largest activation", points, "second")
         spark = charts.sparkline(line, (headroom.first_step, headroom.last_step), span, FLOAT16_MAX)
-    return tag(
-        "tr",
+    return [
         tag("td.name", tag("code", module.name), title=module.kind),
         tag("td", bar, tag("b" if is_over else "span", said.of_limit(peak))),
         tag("td", spark),
         tag("td", words.magnitude(peak), tag("span.faint", f" {place}")),
-        (tag("td.faint", _range(getattr(module, role))) for role in ROLES),
-        (tag("td.faint", share) for share in said.flushes(module)),
-    )
+        *(tag("td.faint", _range(getattr(module, role))) for role in ROLES),
+        *(tag("td.faint", share) for share in said.flushes(module)),
+    ]

@@ -10,8 +10,8 @@ from finitely.report import words
 from finitely.report.finding import Map
 from finitely.report.page.markup import Markup, tag
 
-_WIDTH, _MOST_HEIGHT, _LARGEST_CELL = 288, 176, 22
-_LEFT, _TOP = 52, 18
+_WIDTH, _MOST_HEIGHT, _LARGEST_CELL = 260, 160, 22
+_LEFT, _TOP = 80, 18
 _KINDS = {"n": "nan", "i": "inf"}
 
 
@@ -48,7 +48,7 @@ def figure(picture: Map, values: str, infinity: str = "Inf") -> Markup:
     legend = [tag(f"span.key.{_KINDS[k]}", names[k]) for k in names if k in "".join(rows)]
     is_coarse = picture.cell_rows * picture.cell_columns > 1
     scale = f"A cell is {picture.cell_rows:,} × {picture.cell_columns:,} values. " * is_coarse
-    axes = "The last axis runs across." if len(shape) > 1 else ""
+    axes = "The last axis runs across." if len(shape) > 2 else ""
     return tag(
         "figure",
         tag("p", tag("b", values), " in ", tag("code", f"{picture.dtype} {words.index(shape)}")),
@@ -63,11 +63,14 @@ def _row_labels(picture: Map, down: float) -> Iterator[Markup]:
         return
     inner, count = math.prod(picture.shape[1:-1]), len(picture.cells)
     hit = next((n for n, letters in enumerate(picture.cells) if letters.strip(".")), 0)
-    ends = {0: 0, count - 1: picture.shape[0] - 1}
+    ends = {0: "0", count - 1: str(picture.shape[0] - 1)}
     labels = {row: index for row, index in ends.items() if abs(row - hit) * down >= 12}
-    for row, index in (labels | {hit: hit * picture.cell_rows // inner}).items():
+    low = hit * picture.cell_rows // inner
+    high = min(((hit + 1) * picture.cell_rows - 1) // inner, picture.shape[0] - 1)
+    labels[hit] = str(low) if low == high else f"{low}–{high}"
+    for row, label in labels.items():
         kind = "text.end.strong" if row == hit else "text.end"
-        yield tag(kind, str(index), x=_LEFT - 6, y=_TOP + (row + 0.5) * down + 4)
+        yield tag(kind, label, x=_LEFT - 6, y=_TOP + (row + 0.5) * down + 4)
 
 
 def _span(picture: Map, row: int, start: int, stop: int) -> str:

@@ -27,6 +27,7 @@ def page(scan: Scan, findings: Sequence[TensorFinding]) -> tuple[str, Content]:
         ),
     )
     heading = tag("h1.bad" if findings else "h1.good" if is_sure else "h1.warn", title)
+    found.sort(key=lambda item: not any(one.is_fault for one in item[1]))
     return title, [heading, overview, (_details(one, its) for one, its in found if its)]
 
 

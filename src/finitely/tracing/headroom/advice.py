@@ -41,7 +41,8 @@ def _advise(history: History) -> Headroom | None:
     steepest = max(max(row.peak("gradients"), row.handed.get("gradients", 0.0)) for row in narrow)
     scale = _loss_scale(steepest) if steepest else None
     modules = [_module(row, scale or 1) for row in rows]
-    modules.sort(key=lambda module: -module.peak[0])
+    # A module that makes a large value comes before those that are only handed it.
+    modules.sort(key=lambda one: (-one.peak[0], one.peak[0] == one.large_input))
     exponents = [sum(counts) for counts in zip(*(row.exponents for row in narrow), strict=True)]
     return Headroom(
         first_step=history.first_step,

@@ -1,0 +1,1 @@
+from tests.checkpoints.scanning import scan  # noqa: F401

@@ -1,0 +1,116 @@
+"""The pages, as headless Chromium lays them out."""
+
+import html
+import json
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from finitely.report import stored
+from finitely.report.page import document
+from tests.report.test_stored import SAYS, STORED
+from tests.shell import ROOT, forked, fresh, write
+
+MARKUP = """"'></title></style></svg><img src=x onerror=alert(1)><script>alert(1)</script>"""
+CHOSEN_FROM_A_LIST = {"phase", "state", "kind", "cells"}
+FLAGS = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking"
+FLAGS += " --disable-component-update --disable-sync --dump-dom"
+
+
+def with_markup(value):
+    if isinstance(value, dict):
+        return {k: v if k in CHOSEN_FROM_A_LIST else with_markup(v) for k, v in value.items()}
+    if isinstance(value, list):
+        return list(map(with_markup, value))
+    return value + MARKUP if isinstance(value, str) else value
+
+
+@pytest.fixture(scope="module")
+def seen(tmp_path_factory):
+    """What the browser made of each page, by colour scheme."""
+    assert shutil.which("chromium"), "these tests need chromium: apt-get install chromium"
+    folder, frames = tmp_path_factory.mktemp("pages"), []
+    for name in SAYS:
+        marked_up = folder / "marked_up.json"
+        path = STORED / f"{name}.json"
+        marked_up.write_text(json.dumps(with_markup(json.loads(path.read_text()))))
+        page = document(stored.load(path))
+        frames += [(name, 1200, page), (f"{name} on a phone", 380, page)]
+        frames.append((f"{name} with markup", 1200, document(stored.load(marked_up))))
+    outer = folder / "all.html"
+    outer.write_text(
+        f"<meta charset=utf-8><script>{Path(__file__).with_name('probe.js').read_text()}</script>"
+        + "".join(
+            f'<iframe name="{name}" width={width} srcdoc="{html.escape(page)}"></iframe>'
+            for name, width, page in frames
+        )
+    )
+
+    def look(scheme):
+        command = ["chromium", *FLAGS.split(), f"--user-data-dir={folder / str(scheme)}"]
+        command += ["--no-sandbox"] * (os.geteuid() == 0)
+        command += [f"--blink-settings=preferredColorScheme={scheme}", outer.as_uri()]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True)
+        return json.loads(html.unescape(re.search("<body>(.*)</body>", done.stdout, re.S)[1]))
+
+    return {"dark": look(0), "light": look(1)}
+
+
+def test_pages_need_nothing_fit_the_window_and_can_be_read_in_both_schemes(seen):
+    for scheme, pages in seen.items():
+        assert len(pages) == 3 * len(SAYS)
+        for name, page in pages.items():
+            assert (page["intruders"], page["requests"], page["overflow"]) == (0, 0, 0), name
+            assert (page["brightness"] < 0.1) == (scheme == "dark"), name
+            assert page["contrast"] >= 4.5, (scheme, name)
+            assert (MARKUP in page["text"]) == name.endswith("markup"), name
+
+
+def test_pages_show_the_source_the_chain_the_map_and_the_magnitudes(seen):
+    pages = seen["light"]
+    run = pages["1-run"]
+    assert run["marked"] == ["16        std = variance.sqrt()"]
+    assert re.search("born.*turned.*spread.*harm", run["text"], re.S)
+    assert run["cells"] == [pytest.approx(7 / 16, abs=0.01)]  # sample 7 of 16 was silent
+    for name, above in (("1-run", False), ("1-divergence", True)):
+        assert [chart["highest"] < chart["limit"] for chart in pages[name]["charts"]] == [above] * 3
+    for name in ("1-headroom", "1-scan"):
+        assert SAYS[name][1] in pages[name]["text"]
+    assert pages["1-scan"]["cells"]
+    assert "To see it again" in pages["1-audit"]["text"]
+
+
+def test_run_writes_a_page_with_magnitudes_unasked(tmp_path):
+    script = ROOT / "examples/speaker_id.py"
+    run = forked("finitely", "run", "--report", "out.html", script, folder=tmp_path)
+    assert run.code == 3
+    assert "Headroom" not in run.err
+    page = (tmp_path / "out.html").read_text()
+    assert "<mark>variance.sqrt()</mark>" in page
+    assert "<title>model.pool: up to" in page
+
+
+def test_a_finding_shows_in_a_notebook(tmp_path):
+    script = """
+        from IPython.core.interactiveshell import InteractiveShell
+
+        shell = InteractiveShell.instance()
+        shell.display_formatter.active_types = ["text/plain", "text/html"]
+        shell.display_pub.publish = lambda data, **_: print(data["text/html"], data["text/plain"])
+        shell.run_cell("import finitely, torch; finitely.check(float('nan'), 'plain')")
+        shell.run_cell("with finitely.guard():\\n    finitely.check(torch.ones(3).neg().log()) # 1<2")
+    """
+    out = fresh(
+        write(tmp_path, script), folder=tmp_path, env={**os.environ, "IPYTHONDIR": str(tmp_path)}
+    ).out
+    plain, fragment = out.split('<div class="finitely">')
+    assert "Traceback" in plain
+    assert "plain has 1 NaN" in plain
+    assert "# 1&lt;2" in fragment
+    assert 'class="map"' in fragment
+    assert "\nBorn in log\n" in fragment
+    assert "Traceback" not in fragment
