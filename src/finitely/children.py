@@ -1,12 +1,17 @@
-"""Threads and processes that guarded code starts run under the same guard."""
+"""Threads, processes and ranks that guarded code starts run under the same guard."""
 
 from __future__ import annotations
 
+import multiprocessing
 import os
 import pickle
+import subprocess
+import sys
 import tempfile
 import threading
-from collections.abc import Iterator
+import uuid
+import weakref
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from multiprocessing.process import BaseProcess
 from pathlib import Path
@@ -19,6 +24,8 @@ from finitely.tracing.settings import Settings
 if TYPE_CHECKING:
     from finitely.report.finding import Finding
 
+_PARENT = "FINITELY_PARENT"
+
 
 class Children:
     """A child process leaves its findings in a private folder, where its parent collects them."""
@@ -26,13 +33,19 @@ class Children:
     def __init__(self, guard: Guard) -> None:
         self.guard = guard
         self.is_child = False
+        self.is_supervised = False  # by `finitely run`, which will print the report
+        self.on_first: Callable[[], None] = lambda: None
+        self.launched: weakref.WeakSet[subprocess.Popen[Any]] = weakref.WeakSet()
         self._folder: Path | None = None
         self._temporary: tempfile.TemporaryDirectory[str] | None = None
+        self._collecting = threading.Lock()
 
     def folder(self) -> Path:
         if self._folder is None:
             self._temporary = tempfile.TemporaryDirectory(prefix="finitely-")
             self._folder = Path(self._temporary.name)
+            (self._folder / "settings").write_bytes(pickle.dumps(self.guard.settings))
+            self.on_first()
         return self._folder
 
     def become_child(self, folder: Path, process: BaseProcess) -> None:
@@ -41,23 +54,44 @@ class Children:
         for attachment in self.guard.attachments.values():
             attachment.session.lock = threading.RLock()  # another thread may have held it
             attachment.session.stalls.forget()
+            attachment.session.inquest.mail = None  # its connection is the parent's
             attachment.moved_to(process)
 
+    def inherit_from_launcher(self) -> None:
+        """If a guarded script launched this process as a rank, take its settings and report to it."""
+        if folder := os.environ.pop(_PARENT, None):
+            self.is_child, self._folder = True, Path(folder)
+            self.guard.settings = pickle.loads((self._folder / "settings").read_bytes())
+
     def send_up(self, finding: Finding) -> None:
-        if self.is_child:
-            partial = self.folder() / f"{os.getpid()}-{len(self.guard.findings)}"
+        if self.is_child and self.folder().exists():
+            partial = self.folder() / uuid.uuid4().hex
             partial.write_bytes(pickle.dumps(finding))
             partial.rename(partial.with_suffix(".finding"))
 
     def collect(self) -> None:
         if self._folder is None or self.is_child:
             return
-        paths = sorted(self._folder.glob("*.finding"), key=lambda path: path.stat().st_mtime_ns)
-        findings = [pickle.loads(path.read_bytes()) for path in paths]
-        for path in paths:
-            path.unlink()
-        for finding in findings:
-            self.guard.deliver(finding)
+        with self._collecting:
+            paths = sorted(self._folder.glob("*.finding"), key=lambda path: path.stat().st_mtime_ns)
+            findings = [pickle.loads(path.read_bytes()) for path in paths]
+            for path in paths:
+                path.unlink()
+        self.guard.deliver(*findings)
+
+    def are_running(self) -> bool:
+        launched = (child for child in self.launched if child.poll() is None)
+        return any(launched) or any(not child.daemon for child in multiprocessing.active_children())
+
+    def terminate(self) -> None:
+        for launched in self.launched:
+            launched.terminate()
+        for child in multiprocessing.active_children():
+            child.terminate()
+
+    def clean_up(self) -> None:
+        if self._temporary is not None:
+            self._temporary.cleanup()
 
 
 class _Inheritance:
@@ -67,11 +101,21 @@ class _Inheritance:
         self.guard, self.folder = guard, folder
 
     def __reduce__(self) -> tuple[Function, tuple[object, ...]]:
-        return _start_in_child, (self.guard.settings, self.guard.enabled, self.folder)
+        guard = self.guard
+        return _start_in_child, (
+            guard.settings,
+            guard.enabled,
+            guard.children.is_supervised,
+            self.folder,
+        )
 
 
-def _start_in_child(settings: Settings, enabled: bool, folder: Path) -> _Inheritance:
-    return _Inheritance(Guard(settings, enabled).__enter__(), folder)
+def _start_in_child(
+    settings: Settings, enabled: bool, is_supervised: bool, folder: Path
+) -> _Inheritance:
+    guard = Guard(settings, enabled)
+    guard.children.is_supervised = is_supervised
+    return _Inheritance(guard.__enter__(), folder)
 
 
 @shared
@@ -81,6 +125,7 @@ def inheriting() -> Iterator[None]:
         stack.enter_context(patched(threading.Thread, "start", _start_thread))
         stack.enter_context(patched(BaseProcess, "start", _start_process))
         stack.enter_context(patched(BaseProcess, "_bootstrap", _run_process))
+        stack.enter_context(patched(subprocess.Popen, "__init__", _launch))
         yield
 
 
@@ -132,3 +177,31 @@ def _run_process(bootstrap: Function) -> Function:
         return bootstrap(process, *args, **kwargs)
 
     return run_guarded
+
+
+def _launch(initialise: Function) -> Function:
+    """Lightning and torchrun start a rank as `python script.py`, with its rank in its environment."""
+
+    def launch_guarded(popen: subprocess.Popen[Any], args: Any, *rest: Any, **options: Any) -> None:
+        guard, environment = active_guard(), options.get("env") or {}
+        if guard is not None and "LOCAL_RANK" in environment and (command := _guarded(args)):
+            args, options["env"] = command, {**environment, _PARENT: str(guard.children.folder())}
+            guard.children.launched.add(popen)
+        initialise(popen, args, *rest, **options)
+
+    return launch_guarded
+
+
+def _guarded(command: Any) -> list[str] | None:
+    """`python -u train.py` as `python -u -m finitely run train.py`."""
+    if not isinstance(command, list | tuple) or list(command[:1]) != [sys.executable]:
+        return None
+    start = 2 if list(command[1:2]) == ["-u"] else 1
+    script = [str(word) for word in command[start:]]
+    if (
+        not script
+        or script[:2] == ["-m", "finitely"]
+        or (script[0][:1] == "-" and script[0] != "-m")
+    ):
+        return None
+    return [*command[:start], "-m", "finitely", "run", *script]

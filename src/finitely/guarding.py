@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # The module that attaches a guard to each framework, by the framework's name.
-FRAMEWORKS = {"torch": "finitely.torch.guard"}
+FRAMEWORKS = {"torch": "finitely.torch.guard", "paddle": "finitely.paddle.guard"}
 
 
 class Attachment(Protocol):
@@ -80,7 +80,9 @@ def guard(
     return Guard(Settings(on_harm, strict, *filters, deferred, check_inputs=check_inputs), enabled)
 
 
-NO_FRAMEWORK = "the guard needs PyTorch; install it with `pip install torch`"
+NO_FRAMEWORK = (
+    "the guard needs PyTorch or Paddle; `pip install torch` or `pip install paddlepaddle`"
+)
 
 
 class Guard:
@@ -232,10 +234,14 @@ class Guard:
     def _attach(self, name: str, entry: int) -> None:
         stack = self._entries[entry]
         try:
-            attachment = self.attachments.get(name) or importlib.import_module(FRAMEWORKS[name]).Attachment(self)
+            attachment = self.attachments.get(name) or importlib.import_module(
+                FRAMEWORKS[name]
+            ).Attachment(self)
             stack.enter_context(attachment.hooks())
         except Exception as error:  # most likely a release whose private parts have moved
-            self._refusals[name] = f"finitely cannot guard this {name}, so nothing is checked: {error!r}"
+            self._refusals[name] = (
+                f"finitely cannot guard this {name}, so nothing is checked: {error!r}"
+            )
             return warnings.warn(self._refusals[name], RuntimeWarning, stacklevel=2)
         self.attachments[name] = attachment
         if threading.current_thread() is self._owner:

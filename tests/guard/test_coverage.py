@@ -130,11 +130,10 @@ def test_tensors_without_values():
 
 
 def test_cond():
-    def logarithm(x):
-        return x.log()  # origin
-
-    with harm():
-        finitely.check(torch.cond(X.sum() > 0, logarithm, lambda x: x.clone(), (-X,)))
+    with harm() as seen:
+        y = torch.cond(X.sum() > 0, lambda x: x.log(), lambda x: x.clone(), (-X,))  # origin
+        finitely.check(y)
+    assert seen.origin.op == "cond"
 
 
 def test_compiled_code_runs_eagerly_and_is_compiled_again_afterwards():
@@ -251,7 +250,8 @@ def test_a_notebook_cell_shows_its_source(tmp_path):
         r"""
         from IPython.core.interactiveshell import InteractiveShell
 
-        cell = "import finitely, torch\nwith finitely.guard():\n    finitely.check(torch.zeros(1).log())"
+        cell = "import finitely, torch\nwith finitely.guard():\n"
+        cell += "    finitely.check(torch.zeros(1).log())"
         print(InteractiveShell.instance().run_cell(cell).error_in_exec.finding.origin.source)
         """,
     )

@@ -23,7 +23,7 @@ HEALTHY = [
 
 @pytest.fixture
 def waits(monkeypatch):
-    """One entry for each time that the guard looks at a tensor from the host, other than through the log."""
+    """One entry for each look at a tensor from the host, other than through the log."""
     looks = []
     for name in ("kinds", "values", "any_bad", "peak"):
         look = getattr(Torch(), name)

@@ -1,4 +1,4 @@
-"""Sees a guarded script to its end, and reports."""
+"""Sees a guarded script to its end, with its threads, child processes and fellow ranks."""
 
 from __future__ import annotations
 
@@ -9,15 +9,21 @@ import signal
 import sys
 import threading
 from pathlib import Path
+from typing import NoReturn
 
 from finitely.cli.exits import FINDING, WRONG_CALL, complain, say
+from finitely.cli.job import GRACE_SECONDS, Account, Job
 from finitely.cli.script import Script
 from finitely.errors import NonFiniteError
-from finitely.guarding import Guard
-from finitely.report import stored, words
-from finitely.report.finding import Finding
+from finitely.guarding import FRAMEWORKS, Guard
+from finitely.report import headroom, stored, words
+from finitely.report.finding import Finding, merged
+from finitely.tracing.headroom.advice import headroom_of
+from finitely.tracing.peers import Peers
 from finitely.tracing.settings import Settings
 from finitely.tracing.sites import hide_own_frames
+
+_LOOK_SECONDS = 0.2
 
 
 class _Stop(BaseException):
@@ -28,53 +34,144 @@ class _Supervisor(Guard):
     def __init__(self, settings: Settings, report: Path | None) -> None:
         super().__init__(settings)
         self.report = report
+        self.subject, self.prints_headroom = "", False
+        self.job: Job | None = None
         self.is_stopping = False
+        self.children.is_supervised = True
+        self.children.on_first = self._post_lookout
+        self._process = os.getpid()
+        self._lookout: threading.Thread | None = None
+        self._is_over = threading.Event()
+        self._concluding = threading.Lock()
+        self._code: int | None = None
+
+    def joined(self, peers: Peers) -> None:
+        if os.getpid() == self._process:
+            self.job = Job(peers)
+            self._post_lookout()
 
     def react(self, finding: Finding) -> None:
-        if self.children.is_child:
+        if os.getpid() != self._process:
             return super().react(finding)
         if self.settings.on_harm == "warn":
+            with contextlib.suppress(RuntimeError):
+                if self.children.is_child or (self.job and not self.job.is_first_to_see(finding)):
+                    return None
             return say(f"\n{finding}\n")
-        if self.is_stopping and threading.current_thread() is threading.main_thread():
-            if not any(isinstance(error, _Stop) for error in _handled()):
-                self.abort()  # a bare `except` has swallowed the first
+        thread, was_stopping, self.is_stopping = threading.current_thread(), self.is_stopping, True
+        self.alarm("")
+        if thread is self._lookout or self._is_over.is_set():
             return None
-        self.is_stopping = True
-        if threading.current_thread() is not threading.main_thread():
+        if thread is not threading.main_thread():
             # The main thread may be waiting on this one, and only a signal will wake it.
-            signal.raise_signal(signal.SIGINT) if os.name == "nt" else os.kill(
-                os.getpid(), signal.SIGINT
-            )
+            os.kill(os.getpid(), signal.SIGINT)
             raise SystemExit
-        raise _Stop
+        if not was_stopping:
+            raise _Stop
+        if not any(isinstance(error, _Stop) for error in _handled()):
+            self.abort()  # a bare `except` has swallowed the first
+
+    def alarm(self, why: str) -> None:
+        with contextlib.suppress(RuntimeError):
+            if self.job is not None:
+                self.job.raise_alarm(why)
+
+    def is_told_to_end(self) -> bool:
+        """Whether harm or a failure elsewhere is ending this process."""
+        self.children.collect()
+        with contextlib.suppress(RuntimeError):
+            return self.is_stopping or (self.job is not None and self.job.alarm() is not None)
+        return self.is_stopping
 
     def conclude(self) -> int | None:
-        """Print and store the report. Returns the exit code, if it is not the script's."""
-        with contextlib.suppress(Exception):
-            sys.stdout.flush()
-        notes = self.notes
-        if not self.attachments:
-            notes.append("The script did not import torch, so nothing was checked.")
-        if self.settings.on_harm == "raise" and self.findings:
-            del self.findings[1:]
-            say(f"\n{self.findings[0]}")
+        """Print and store the report, once. Returns the exit code, if it is not the script's."""
+        with self._concluding:
+            if not self._is_over.is_set():
+                self._is_over.set()
+                with contextlib.suppress(Exception):
+                    sys.stdout.flush()
+                self._code = self._conclude()
+        if self._lookout not in (None, threading.current_thread()):
+            self._lookout.join()  # type: ignore[union-attr]
+        return self._code
+
+    def abort(self) -> NoReturn:
+        """End now, whatever the script's threads are waiting for."""
+        code = self.conclude()
+        self.children.terminate()
+        if threading.current_thread() is threading.main_thread():
+            atexit._run_exitfuncs()
+        self.children.clean_up()
+        os._exit(1 if code is None else code)
+
+    def _conclude(self) -> int | None:
+        self.children.collect()
+        own = Account(self.findings, self.notes)
+        accounts, alarm = [own], None
+        if self.job is not None:
+            try:
+                accounts, alarm = self.job.hand_in(own), self.job.alarm()
+            except RuntimeError:  # rank 0 has gone, and its store with it
+                accounts = [own] if own.findings or self.job.is_reporter else []
+        if not accounts:
+            return FINDING if alarm == "" else None
+        if alarm:
+            complain(f"{alarm}, so every rank is ending")
+        findings = merged([finding for account in accounts for finding in account.findings])
+        notes = list(dict.fromkeys(note for account in accounts for note in account.notes))
+        code = self._present(findings, notes)
+        with contextlib.suppress(RuntimeError):
+            if self.job is not None:
+                self.job.close()
+        return code
+
+    def _present(self, findings: list[Finding], notes: list[str]) -> int | None:
+        stopped = self.settings.on_harm == "raise" and bool(findings)
+        if self.children.is_child:  # the process that launched this one reports
+            for finding in findings:
+                self.children.send_up(finding)
+            return FINDING if stopped else None
+        if not any(name in sys.modules for name in FRAMEWORKS):
+            notes.append(
+                f"The script did not import {' or '.join(FRAMEWORKS)}, so nothing was checked."
+            )
+        if stopped:
+            if not findings[0].ranks:
+                del findings[1:]
+            say(f"\n{findings[0]}")
+            for finding in findings[1:]:
+                say(f"Also: {finding.line()}")
         else:
             for note in notes:
                 say(words.printable(f"finitely: note: {note}"))
-            if self.findings:
-                say(f"finitely: {words.counted(len(self.findings), 'finding')}")
+            for finding in findings:
+                say(f"finitely: {finding.line()}")
+        measured = headroom_of(self.sessions())
+        if self.prints_headroom:
+            table = measured and headroom.render(measured, went_wrong=bool(findings))
+            say(f"\n{table}" if table else f"finitely: {headroom.NOTHING}")
         notes += [session.own_fault for session in self.sessions() if session.own_fault]
         try:
             if self.report is not None:
-                stored.write(self.report, self.findings, notes)
+                stored.write(self.report, findings, notes, subject=self.subject, headroom=measured)
         except OSError as error:
             complain(f"cannot write {self.report}: {error.strerror}")
-            return FINDING if self.findings else WRONG_CALL
-        return FINDING if self.findings else None
+            return FINDING if findings else WRONG_CALL
+        return FINDING if findings else None
 
-    def abort(self) -> None:
-        self.conclude()
-        _exit_now()
+    def _post_lookout(self) -> None:
+        if self._lookout is None and os.getpid() == self._process:
+            self._lookout = threading.Thread(target=self._look_out, name="finitely", daemon=True)
+            self._lookout.start()
+
+    def _look_out(self) -> None:
+        """The main thread may be stuck in a collective, or waiting on a child that has stopped."""
+        while not self._is_over.wait(_LOOK_SECONDS):
+            is_cut_off = self.job is not None and not self.job.keep_watch()
+            if is_cut_off:
+                complain("rank 0 has died, so this rank is ending")
+            if (is_cut_off or self.is_told_to_end()) and not self._is_over.wait(GRACE_SECONDS):
+                self.abort()
 
 
 def _handled() -> list[BaseException]:
@@ -85,39 +182,41 @@ def _handled() -> list[BaseException]:
     return errors
 
 
-def _exit_now() -> None:
-    atexit._run_exitfuncs()
-    os._exit(FINDING)
-
-
 def _other_threads() -> list[threading.Thread]:
     return [t for t in threading.enumerate() if not t.daemon and t is not threading.main_thread()]
 
 
-def supervise(script: Script, settings: Settings, report: Path | None) -> object:
+def supervise(
+    script: Script, settings: Settings, report: Path | None, prints_headroom: bool = False
+) -> object:
     """Returns what to exit with."""
     supervisor, process = _Supervisor(settings, report), os.getpid()
+    supervisor.subject, supervisor.prints_headroom = script.name, prints_headroom
+    supervisor.children.inherit_from_launcher()
     ending: BaseException | None = None
     with contextlib.suppress(_Stop, KeyboardInterrupt), supervisor:
         try:
             script.run()
         except BaseException as error:
             ending = error
-        if not supervisor.is_stopping:
+        if not supervisor.is_told_to_end():
             _show(ending, supervisor)
             if not isinstance(ending, KeyboardInterrupt):
                 threading._shutdown()  # type: ignore[attr-defined]  # waits for the script's threads
             supervisor.finish(ending)
         supervisor.enabled = False
-    code = supervisor.conclude() if os.getpid() == process else None
-    if supervisor.is_stopping and _other_threads():
-        _exit_now()
-    if code is not None:
-        return code
-    if isinstance(ending, KeyboardInterrupt):
+    own_code = ending.code if isinstance(ending, SystemExit) else int(ending is not None)
+    if os.getpid() != process:  # the script forked by hand
+        return FINDING if supervisor.findings else own_code
+    if own_code and supervisor.job is not None:
+        supervisor.alarm(f"rank {supervisor.job.peers.rank} has failed")
+    code = supervisor.conclude()
+    if supervisor.is_stopping and (_other_threads() or supervisor.children.are_running()):
+        supervisor.abort()
+    if code is None and isinstance(ending, KeyboardInterrupt):
         sys.excepthook = lambda *_: None  # shown already; Python still has to die of the signal
         raise ending
-    return ending.code if isinstance(ending, SystemExit) else int(ending is not None)
+    return own_code if code is None else code
 
 
 def _show(error: BaseException | None, supervisor: _Supervisor) -> None:

@@ -113,7 +113,7 @@ def sequence_number(node: Any) -> int:
 
 
 def saved_tensors(node: Any) -> dict[str, torch.Tensor]:
-    """What a backward node saved, less what a hook holds: a checkpoint can be unpacked only once."""
+    """What a backward node saved, less what a hook holds: a checkpoint unpacks only once."""
     return {
         name: tensor
         for name in ("self", "other", "result")
@@ -264,4 +264,8 @@ def process_group(group: Any) -> Any:
     """The group that a collective op was given, as a name or boxed for the dispatcher."""
     if isinstance(group, str):
         return torch.distributed.distributed_c10d._resolve_process_group(cast(Any, group))
-    return torch.distributed.ProcessGroup.unbox(group) if isinstance(group, torch.ScriptObject) else group
+    return (
+        torch.distributed.ProcessGroup.unbox(group)
+        if isinstance(group, torch.ScriptObject)
+        else group
+    )

@@ -12,7 +12,7 @@ from finitely.report.finding import Fix
 from finitely.tracing.sites import Spot
 
 _OPERATORS = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div", ast.Pow: "pow"}
-_NAMESPACES = {"torch", "paddle", "F", "functional", "special", "linalg"}
+_NAMESPACES = {"torch", "paddle", "finitely", "F", "functional", "special", "linalg"}
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,9 @@ class Expression:
         """A fix in which `{0}`, `{1}` are the operands and `{whole}` is the expression."""
         operands = [f"({ast.unparse(node)})" for node in self.operands]
         text = template.format(*operands, whole=f"({self.text})")
-        return Fix(advice, self.text, ast.unparse(_tree(text)))
+        tree = _tree(text)
+        code = ast.unparse(tree)
+        return Fix(advice, self.text, f"({code})" if isinstance(tree, ast.BinOp) else code)
 
 
 def _tree(text: str) -> ast.expr:

@@ -12,7 +12,9 @@ from finitely.tracing.clock import Clock
 from finitely.tracing.divergence import Divergence
 from finitely.tracing.framework import Framework
 from finitely.tracing.inventory import Inventory
+from finitely.tracing.peers import Mail
 from finitely.tracing.settings import Settings
+from finitely.tracing.sites import excerpt
 from finitely.tracing.tracer import Tracer
 from finitely.tracing.trails import Birth, Situation, Trail
 
@@ -32,6 +34,7 @@ class Inquest:
         self.tracer.on_birth = self._remember
         self.inventory = Inventory(framework)
         self.divergence = Divergence()
+        self.mail: Mail | None = None  # in a job of several ranks
         self.findings: list[Finding] = []
         self.remarks: dict[str, None] = {}  # true of the whole run; a set in order
         self._by_origin: dict[object, Finding] = {}
@@ -49,6 +52,9 @@ class Inquest:
         loss_was_finite: bool = False,
     ) -> None:
         """Report that the value with this trail did harm."""
+        ranks: list[int] = []
+        if self.mail is not None and not self.tracer.is_muted:
+            trail, ranks = self.mail.trace_back(trail)
         birth = trail.birth
         if not birth.chosen or self.tracer.is_muted:
             return
@@ -59,7 +65,9 @@ class Inquest:
                 return
         harm = self._harm(rule, at, summary, detail, spoiled, birth)
         finding = self._finding(trail, harm)
-        if loss_was_finite and birth.details.phase in ("forward", "input"):
+        finding.ranks = ranks
+        was_sent = any(hop.event == "sent" for hop in trail.hops)  # so this is not its loss
+        if loss_was_finite and not was_sent and birth.details.phase in ("forward", "input"):
             _blame_the_mask(finding, birth)
         if earlier is None:
             self._by_origin[birth.key] = finding
@@ -151,6 +159,7 @@ class Inquest:
             fix=_SLOW_DOWN if history else birth.fix,
             remarks=list(self.remarks),
             counts_steps=self.clock.counts_steps,
+            excerpt=excerpt(origin.file, origin.line, origin.source),
         )
 
 

@@ -12,7 +12,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from finitely.kernels.formats import INF, NAN
 from finitely.tracing.framework import Array, Region
-from finitely.tracing.trails import Trail
+from finitely.tracing.trails import Exchange, Trail
 
 # Twice this, and a few operands' worth of it, still fit the scores of `propagation`.
 MOST_TRAILS = 32
@@ -97,6 +97,7 @@ def non_finite(values: Array, kinds: int) -> Array:
 class Ledger:
     def __init__(self) -> None:
         self.shadows: dict[int, Shadow] = {}
+        self.awaited: dict[int, Exchange] = {}  # last filled by another rank
         self._watchers: dict[int, weakref.ref[object]] = {}
 
     def find(self, region: Region) -> Shadow | None:
@@ -108,11 +109,20 @@ class Ledger:
         return Shadow([heaviest], shadow.kinds, region.itemsize, tested=shadow.tested)
 
     def keep(self, key: int, storage: object, shadow: Shadow) -> None:
-        self._watchers[key] = weakref.ref(storage, lambda _: self.forget(key))
+        self._watch(key, storage)
         self.shadows[key] = shadow
+
+    def awaits(self, key: int, storage: object, exchange: Exchange) -> None:
+        self.forget(key)
+        self._watch(key, storage)
+        self.awaited[key] = exchange
+
+    def _watch(self, key: int, storage: object) -> None:
+        self._watchers[key] = weakref.ref(storage, lambda _: self.forget(key))
 
     def forget(self, key: int) -> None:
         self.shadows.pop(key, None)
+        self.awaited.pop(key, None)
         self._watchers.pop(key, None)
 
     def write(self, region: Region, stain: Stain) -> None:

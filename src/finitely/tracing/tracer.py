@@ -10,8 +10,9 @@ from dataclasses import replace
 import numpy as np
 
 from finitely.kernels.formats import NAN, NEG_INF, POS_INF
+from finitely.numpy.maps import map_of
 from finitely.report import words
-from finitely.report.finding import Origin
+from finitely.report.finding import Map, Origin
 from finitely.tracing import expressions
 from finitely.tracing.calls import Call, Flow, Operand
 from finitely.tracing.causes import explain
@@ -22,7 +23,7 @@ from finitely.tracing.framework import Array, Framework, Tensor
 from finitely.tracing.ledger import Ledger, Shadow, Stain
 from finitely.tracing.propagation import Propagation
 from finitely.tracing.settings import Settings
-from finitely.tracing.trails import Birth, Situation, Trail
+from finitely.tracing.trails import Birth, Delivery, Situation, Trail
 
 _LITERAL = re.compile(r"(?<![a-z])(nan|inf|infinity)(?![a-z])", re.IGNORECASE)
 
@@ -77,6 +78,13 @@ class Tracer:
 
     def trace(self, call: Call, outputs: Sequence[Tensor | None]) -> list[Stain | None]:
         """Record the outputs of a call that met or made bad values."""
+        exchange = (
+            self.ledger.awaited.get(self.framework.key(outputs[0]))
+            if outputs[0] is not None
+            else None
+        )
+        if exchange and exchange.is_completed_by(call.family):
+            return [None] * len(outputs)
         at = self.situation(call.op)
         for operand in call.operands:
             if operand.tensor is None:
@@ -127,7 +135,21 @@ class Tracer:
             return trail
         elif (from_python and not kinds & NAN) or (way == "load" and kinds == NEG_INF):
             nature = "written"
-        return self.begin(nature, at, kinds, explain_arrival(nature, at, kinds, stain, name))
+        explanation, where = explain_arrival(nature, at, kinds, stain, name), None
+        if stain is not None and nature in ("input", "unseen"):
+            where = map_of(stain.values, stain.bad if kinds & ~NAN else None, stain.nan)
+        return self.begin(nature, at, kinds, explanation, where=where)
+
+    def received(self, delivery: Delivery, at: Situation, kinds: int) -> Trail:
+        """A stand-in for the trail of values from another rank."""
+        reason = (
+            f"{words.kinds(kinds)} came out of this exchange, and no rank said that it had sent "
+            "any. Either finite values overflowed as they were summed, or the sender is not guarded."
+        )
+        nature = "written" if kinds == NEG_INF else "received"
+        trail = self.begin(nature, at, kinds, Explanation("received", reason))
+        trail.birth.delivery, trail.birth.chosen = delivery, True
+        return replace(trail, phase=at.phase)
 
     def number(self, operand: Operand, at: Situation) -> Stain | None:
         """The stain of an operand that is a Python number."""
@@ -154,6 +176,7 @@ class Tracer:
         values: str | int,
         explanation: Explanation,
         parents: Sequence[Birth] = (),
+        where: Map | None = None,
     ) -> Trail:
         """A birth. `values` counts what was born, or is a mask of its kinds."""
         place, scope = at.site.place(), at.scope
@@ -173,6 +196,7 @@ class Tracer:
             values=values if isinstance(values, str) else words.kinds(values),
             cause=explanation.cause,
             reason=explanation.reason,
+            map=where,
         )
         chosen = self.settings.chooses(at)
         birth = Birth(
@@ -216,7 +240,8 @@ class Tracer:
         infinity = words.kinds(result.kinds & ~NAN)
         counts = ((nan, "NaN"), (int(np.count_nonzero(born)) - nan, infinity))
         values = " and ".join(f"{count:,} {name}" for count, name in counts if count)
-        return self.begin("computed", at, values, explain(scene), parents)
+        where = map_of(result.values, born if counts[1][0] else None, born_nan if nan else None)
+        return self.begin("computed", at, values, explain(scene), parents, where)
 
     def _values(self, operand: Operand) -> Array | None:
         if operand.tensor is None:
@@ -228,7 +253,12 @@ class Tracer:
     ) -> Stain:
         finite = stain.values[~stain.bad] if stain.kinds == NEG_INF else None
         is_mask = finite is not None and (is_state or not finite.any())
-        trail = self.arrival("written" if is_mask else "unseen", "", at, stain.kinds, stain, name)
+        if exchange := self.ledger.awaited.get(self.framework.key(tensor)):
+            trail = self.received(*exchange, stain.kinds)
+        else:
+            trail = self.arrival(
+                "written" if is_mask else "unseen", "", at, stain.kinds, stain, name
+            )
         if stain.labels is None:
             return self.record(tensor, replace(stain, trails=[trail]))
         labels = np.where(stain.labels == 0, np.uint8(len(stain.trails) + 1), stain.labels)

@@ -20,6 +20,13 @@ class Moment:
     pending: bool = False  # in a data worker, which cannot know what step will use its batch
 
 
+class Delivery(NamedTuple):
+    """One exchange between ranks, named alike on each of them."""
+
+    channel: str
+    number: int
+
+
 class Scope(NamedTuple):
     """A running module, within the modules that called it."""
 
@@ -40,6 +47,17 @@ class Situation:
     moment: Moment
 
 
+class Exchange(NamedTuple):
+    """A delivery, as the rank that receives it sees it."""
+
+    delivery: Delivery
+    at: Situation
+
+    def is_completed_by(self, family: str) -> bool:
+        """gloo ends a reduce-scatter with a copy from a buffer of its own."""
+        return family == "copy" and "reduce_scatter" in self.at.op
+
+
 @dataclass(eq=False)
 class Birth:
     details: Origin
@@ -49,6 +67,7 @@ class Birth:
     parents: tuple[Birth, ...] = ()
     chosen: bool = True  # passes the guard's `ops`, `modules` and `ignore`
     expected: bool = False  # a NaN-aware reduction has used it
+    delivery: Delivery | None = None  # stands in for a birth on the rank that sent the value
     time: int = field(default_factory=time.time_ns)
 
     @property

@@ -1,4 +1,4 @@
-"""Compiled code hides its ops, so under the guard it runs eagerly. Afterwards it is compiled again."""
+"""Compiled code hides its ops, so it runs eagerly while guarded, and compiled again after."""
 
 from __future__ import annotations
 

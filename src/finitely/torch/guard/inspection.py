@@ -5,7 +5,7 @@ from __future__ import annotations
 import dis
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -191,21 +191,3 @@ def _tamed(session: Session, value: Any) -> Any:
     ):
         copy[torch.from_numpy(stain.bad.copy())] = 0.5 if stain.kinds else 0
     return copy
-
-
-def with_guarded_branches(mode: Any, args: Args) -> Args:
-    """The functions that `torch.cond` and its kin call would otherwise run outside the mode."""
-
-    def guarded(branch: Callable[..., Any]) -> Callable[..., Any]:
-        def run(*operands: Any, **options: Any) -> Any:
-            private.push_mode(mode)
-            try:
-                return branch(*operands, **options)
-            finally:
-                private.remove_mode(mode)
-
-        return run
-
-    return tuple(
-        guarded(a) if callable(a) and not isinstance(a, torch.nn.Module) else a for a in args
-    )

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, strided
 
 from finitely.torch import private
-from finitely.torch.guard import inspection, taping
+from finitely.torch.guard import collectives, inspection, taping
 from finitely.torch.guard.framework import PLAIN_TYPES
 from finitely.torch.guard.plans import PLANS, Kind, Plan, plan_for
 from finitely.torch.guard.situations import remember_forward
@@ -29,6 +30,7 @@ class GuardMode(private.TorchDispatchMode):
         super().__init__()
         self.session = session
         self.shadows = session.tracer.ledger.shadows
+        self.is_clean: Callable[[Tensor], bool] = is_plainly_clean
         self.refusing: Plan | None = None  # the op that last raised on a bad operand
 
     @classmethod
@@ -68,12 +70,12 @@ class GuardMode(private.TorchDispatchMode):
             raise
         try:
             if type(result) in PLAIN_TYPES:
-                if is_plainly_clean(result) and not plan.is_nan_aware:
+                if self.is_clean(result) and not plan.is_nan_aware:
                     return result
             elif type(result) is float:
                 if result - result == 0:
                     return result
-            elif type(result) is tuple and all(map(_is_clean, result)):
+            elif type(result) is tuple and all(map(self._is_clean_part, result)):
                 return result
         except Exception as error:
             session.fault(error)
@@ -93,13 +95,17 @@ class GuardMode(private.TorchDispatchMode):
 
     def _run_unusual(self, plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         session = self.session
+        if plan.kind is Kind.EXCHANGES:
+            delivery = session.attend(collectives.starting, session, plan, args, kwargs)
+            result = plan.run(*args, **kwargs)
+            if delivery and session.live:
+                session.attend(collectives.started, session, plan, args, kwargs, result, delivery)
+            return result
         if plan.kind is Kind.SCALER_UPDATE:
             session.attend(session.training.scaler_updated)
             session.refresh()
         if plan.kind is Kind.SCALER_UPDATE or not session.live:
             return plan.run(*args, **kwargs)
-        if plan.kind is Kind.BRANCHES:
-            args = inspection.with_guarded_branches(self, args)
         before = session.attend(_starting, session, plan, args, kwargs)
         try:
             result = plan.run(*args, **kwargs)
@@ -118,9 +124,8 @@ class GuardMode(private.TorchDispatchMode):
         if self.session.attend(inspection.op_raised, self.session, plan, args, kwargs, error):
             self.refusing = plan
 
-
-def _is_clean(output: object) -> bool:
-    return is_plainly_clean(output) if type(output) is Tensor else output is None
+    def _is_clean_part(self, output: object) -> bool:
+        return self.is_clean(output) if type(output) is Tensor else output is None
 
 
 def _starting(session: Session, plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

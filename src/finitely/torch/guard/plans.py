@@ -19,6 +19,7 @@ class Kind(enum.Enum):
     ARRIVES = enum.auto()  # brings in values that no op computed
     READS = enum.auto()  # hands a number to Python
     BRANCHES = enum.auto()  # runs functions, as `torch.cond` does
+    EXCHANGES = enum.auto()  # with other ranks; it may still be running when it returns
     SCALER_UPDATE = enum.auto()
 
 
@@ -34,7 +35,6 @@ _KINDS = {
     "record_stream": Kind.PASS,
     "amp_update_scale": Kind.SCALER_UPDATE,
 }
-# A collective may still be running when its op returns, so its tensors cannot be read yet.
 _UNSEEN_NAMESPACES = ("profiler", "prim", "c10d", "_c10d_functional", "_c10d_functional_autograd")
 
 
@@ -125,6 +125,13 @@ class Plan:
         return Flow.POINTWISE if self.is_foreach or torch.Tag.pointwise in tags else Flow.ALL
 
     def _kind(self) -> Kind:
+        names = {argument.name for argument in self.arguments}
+        if (
+            self.op.namespace in ("c10d", "_c10d_functional", "_dtensor")
+            and "barrier" not in self.name
+        ):
+            if names & {"process_group", "group_name"}:
+                return Kind.EXCHANGES
         if self.op.namespace in _UNSEEN_NAMESPACES:
             return Kind.PASS
         if self.is_builtin and self.family in _KINDS:

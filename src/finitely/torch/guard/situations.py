@@ -37,6 +37,7 @@ for _path in (
     "nn/functional",
     "functional",
     "utils/_",
+    "optim/optimizer",
 ):
     roles.declare(_TORCH + os.path.normpath(_path), PLUMBING)
 
@@ -121,7 +122,7 @@ def situation(op: str, moment: Moment) -> Situation:
         )
     within = site_of(frame, stop=boundary)
     is_custom = isinstance(node, torch.autograd.function.BackwardCFunction)
-    forward = _forward_of(node)
+    forward = forward_of(node)
     if within.user is not None and not is_custom:  # a hook of the user's
         return Situation(op, within, forward and forward.scope, phase, moment)
     name = re.sub(r"Backward\d*$", "", node.name()).rpartition("::")[2]
@@ -131,7 +132,7 @@ def situation(op: str, moment: Moment) -> Situation:
     return Situation(name if is_custom else forward.op, site, forward.scope, phase, moment)
 
 
-def _forward_of(node: Any) -> Forward | None:
+def forward_of(node: Any) -> Forward | None:
     # An in-place op on a view has its node wrapped in a second one, made just after it.
     number = private.sequence_number(node) - node.name().endswith("CopySlices")
     rings = (ring for ring in (_own.ring, *_rings) if ring is not None)

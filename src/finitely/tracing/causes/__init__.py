@@ -44,7 +44,8 @@ def explain(scene: Scene) -> Explanation:
                 )
             return explanation
     shown = [
-        f"{operand.name} {'is ' + words.number(met) if met is not None else 'reaches ' + largest(values)}"
+        f"{operand.name} "
+        + (f"reaches {largest(values)}" if met is None else f"is {words.number(met)}")
         for operand, values, met in zip(scene.call.operands, scene.operands, scene.met, strict=True)
         if values is not None
     ]

@@ -165,7 +165,7 @@ def infinity_minus_infinity(scene: Scene) -> Explanation | None:
         form = f"{left} {signs[scene.call.family]} {f'({right})' if right[0] == '-' else right}"
         reason = f"{form} is NaN, and the two meet{scene.extent()}."
     elif scene.call.flow in (Flow.REDUCE, Flow.ROWS):
-        reason = f"The operand holds Inf, so {scene.op} computes Inf - Inf, which is NaN{scene.extent()}."
+        reason = f"The operand holds Inf, so {scene.op} computes Inf - Inf{scene.extent()}."
     else:
         return None
     advice = "Mask with a large finite number, such as finfo(dtype).min, in place of Inf."

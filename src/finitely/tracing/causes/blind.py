@@ -35,7 +35,8 @@ def explain_blind(
     elif call.flow is Flow.REDUCE or call.is_loss:
         usually = "there are too few elements to average"
     operands = "an operand with a written Inf" if from_mask else "finite operands"
-    made = f"{'The gradient of ' * (at.phase == 'backward')}{op} made {words.kinds(kinds)} from {operands}"
+    subject = f"The gradient of {op}" if at.phase == "backward" else op
+    made = f"{subject} made {words.kinds(kinds)} from {operands}"
     return Explanation(
         "other", f"{made}{usually and f', as it does when {usually}'}. {_LOOK_CLOSER}"
     )

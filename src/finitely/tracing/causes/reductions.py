@@ -62,7 +62,10 @@ def all_targets_ignored(scene: Scene) -> Explanation | None:
     if not math.isnan(scene.outcome.real):
         return None
     ignored = scene.call.options.get("ignore_index", -100)
-    reason = f"No target counts: each equals ignore_index ({ignored}) or has weight 0, so the mean is 0 / 0."
+    reason = (
+        f"No target counts: each equals ignore_index ({ignored}) or has weight 0, "
+        "so the mean is 0 / 0."
+    )
     advice = 'Skip such batches, or use reduction="sum" and divide by max(1, number of targets).'
     return Explanation("empty-reduction", reason, Fix(advice))
 

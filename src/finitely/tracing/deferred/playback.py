@@ -32,6 +32,10 @@ class Taped(NamedTuple):
 
 
 def play_op(session: Session, tape: Tape, op: Taped) -> None:
+    if any(
+        out.cell.awaited and out.cell.awaited.is_completed_by(op.call.family) for out in op.outputs
+    ):
+        return
     sources = [(probe.cell, tape.trails(probe, op.at)) for probe in op.inputs]
     met = [pair for cell, trails in sources if cell.is_float for pair in trails.items()]
     for operand in op.call.operands:

@@ -12,7 +12,7 @@ from finitely.kernels.formats import NAN, NEG_INF, POS_INF
 from finitely.tracing.framework import Tensor
 from finitely.tracing.ledger import Shadow
 from finitely.tracing.tracer import Tracer
-from finitely.tracing.trails import Situation, Trail
+from finitely.tracing.trails import Exchange, Situation, Trail
 
 KINDS = (NAN, POS_INF, NEG_INF)
 # A program that never steps or reads is made to, this often, so that the tape stays bounded.
@@ -31,6 +31,7 @@ class Cell:
     is_float: bool
     trails: Trails = field(default_factory=dict)  # as of the event being played back
     tested: bool = False
+    awaited: Exchange | None = None
     is_exact: bool = False  # as of now: one scanned op wrote all of it
 
 
@@ -112,6 +113,18 @@ class Tape:
             cell.is_exact = whole
         return [Probe(cell, slots.get(n), whole) for n, (cell, whole) in enumerate(found)]
 
+    def awaits(self, tensor: Tensor, exchange: Exchange) -> None:
+        """Another rank is filling this tensor."""
+        cell, _ = self._cell(tensor)
+        cell.is_exact = False
+
+        def play() -> None:
+            cell.trails, cell.awaited = {}, exchange
+            if (storage := cell.storage()) is not None:
+                self.tracer.ledger.awaits(cell.key, storage, exchange)
+
+        self.later(play)
+
     def distrust(self) -> None:
         """Ops have run unseen, so no cell can speak for its storage."""
         for cell in list(self._cells.values()):
@@ -129,7 +142,10 @@ class Tape:
             return {}
         if unknown := [kind for kind in KINDS if kinds & kind and kind not in cell.trails]:
             nature = "written" if kinds == NEG_INF else "unseen"
-            trail = self.tracer.arrival(nature, "", at, kinds, name=name)
+            if cell.awaited:
+                trail = self.tracer.received(*cell.awaited, kinds)
+            else:
+                trail = self.tracer.arrival(nature, "", at, kinds, name=name)
             self.write(probe, dict.fromkeys(unknown, trail), whole=False)
         return {kind: trail for kind, trail in cell.trails.items() if kinds & kind}
 
