@@ -58,7 +58,8 @@ def test_the_report_has_the_promised_fields(tmp_path):
     [
         "try: step(-1.0)\n        except Exception: print('swallowed')",
         "try: step(-1.0)\n        except: pass",
-        "import threading; threading.Thread(target=step, args=[-1.0]).start(); threading.Event().wait()",
+        "import threading; threading.Thread(target=step, args=[-1.0]).start(); "
+        "threading.Event().wait()",
     ],
 )
 def test_the_first_harm_ends_the_run(loop, tmp_path):
@@ -103,13 +104,15 @@ def test_strict(tmp_path):
 
 
 SCRIPTS = {
-    "surroundings": "import sys, pickle\nclass A: pass\npickle.dumps(A)\nprint(sys.argv, sys.path[0], __name__, __file__, __package__)",
+    "surroundings": "import sys, pickle\nclass A: pass\npickle.dumps(A)\n"
+    "print(sys.argv, sys.path[0], __name__, __file__, __package__)",
     "exception": "def f():\n    raise KeyError('x')\nf()",
     "syntax error": "def (",
     "exit code": "import sys; sys.exit(7)",
     "exit message": "raise SystemExit('no data')",
     "interrupt": "import os, signal; os.kill(os.getpid(), signal.SIGINT); signal.pause()",
-    "thread and atexit": "import atexit, threading\natexit.register(print, 'exit')\nthreading.Timer(0.1, print, ['late']).start()",
+    "thread and atexit": "import atexit, threading\natexit.register(print, 'exit')\n"
+    "threading.Timer(0.1, print, ['late']).start()",
     "saved on windows": "\ufeffprint('é')\r\n",
 }
 
@@ -138,7 +141,13 @@ def test_an_error_inside_torch_shows_no_frame_of_ours(tmp_path):
 
 
 def test_the_script_sets_its_environment_before_torch_is_loaded(tmp_path):
-    source = "import os\nos.environ['OMP_NUM_THREADS'] = '1'\nimport torch, sys\nprint(torch.get_num_threads(), 'torch._dynamo' in sys.modules)\ntorch.save(torch.zeros(1) / 0, 'x')"
+    source = """
+        import os, sys
+        os.environ["OMP_NUM_THREADS"] = "1"
+        import torch
+        print(torch.get_num_threads(), "torch._dynamo" in sys.modules)
+        torch.save(torch.zeros(1) / 0, "x")
+    """
     run = finitely("run", write(tmp_path, source), folder=tmp_path)
     assert (run.code, run.out) == (3, "1 False\n")
 

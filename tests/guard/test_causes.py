@@ -1,0 +1,45 @@
+"""Each program of docs/causes.md gets the report shown there, and runs clean with its fix."""
+
+import pytest
+
+from tests import pages
+from tests.shell import ROOT, guarded, write
+
+PAGE = ROOT / "docs" / "causes.md"
+PROGRAMS, REPORTS = pages.programs(PAGE), dict(pages.shown_runs(PAGE))
+# Advice in words, carried out: a phrase of the advice, then the text to replace and its replacement.
+ADVICE = {
+    "infinity_minus_infinity.py": (
+        "finfo(dtype).min",
+        "-torch.inf",
+        "torch.finfo(torch.float32).min",
+    ),
+    "overflow_in_half_precision.py": ("in bfloat16", "float16", "bfloat16"),
+    "every_target_ignored.py": (
+        'reduction="sum"',
+        "target).backward",
+        'target, reduction="sum").div(max(1, (target != -100).sum())).backward',
+    ),
+    "masked_target.py": ("ignore_index", "[0, 1]", "[0, -100]"),
+    "impossible_alignment.py": ("zero_infinity=True", "[2], [2]", "[2], [2], zero_infinity=True"),
+    "optimizer_epsilon.py": ("eps=1e-4", "[weight]", "[weight], eps=1e-4"),
+    "divergence.py": ("Lower the learning rate", "lr=1.5", "lr=0.15"),
+}
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_the_report_and_its_fix(name, tmp_path):
+    source = PROGRAMS[name]
+    run = guarded(write(tmp_path, source, name).name, folder=tmp_path)
+    assert run.code == 3 and run.err.endswith(REPORTS[name])
+    fix = run.report["findings"][0]["fix"]
+    phrase, old, new = ADVICE.get(name, ("", fix["old"], fix["new"]))
+    assert phrase in fix["advice"] and old and old in source
+    fixed = guarded(write(tmp_path, source.replace(old, new), name), folder=tmp_path)
+    assert (fixed.code, fixed.err) == (0, "")
+
+
+def test_no_fix_is_offered_that_would_hide_the_fault(tmp_path):
+    script = write(tmp_path, "import finitely, torch\nfinitely.check(torch.tensor(-6.0).log())")
+    (finding,) = guarded(script, folder=tmp_path).report["findings"]
+    assert (finding["origin"]["cause"], finding["fix"]) == ("domain", None)

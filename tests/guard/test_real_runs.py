@@ -1,0 +1,152 @@
+"""Real models and trainers: the guard is silent, and changes no bit."""
+
+import functools
+
+import lightning
+import pytest
+import torch
+import transformers
+from transformers import AutoTokenizer
+
+from tests.guard.support import no_harm
+from tests.shell import ROOT, forked, guarded
+
+TEXTS = ["The mill stood where the stream left the hills.", "Fog at dawn."]
+
+
+def assert_undisturbed(run):
+    torch.manual_seed(0)
+    plain = run()
+    with no_harm() as guard:
+        observed = run()
+    assert guard.notes == []
+    torch.testing.assert_close(observed, plain, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "side"),
+    [
+        ("openai-community/gpt2", "AutoModelForCausalLM", "left"),
+        ("google-t5/t5-small", "AutoModelForSeq2SeqLM", "right"),
+    ],
+)
+def test_generate_on_a_padded_batch(name, kind, side):
+    tokenizer = AutoTokenizer.from_pretrained(name, padding_side=side)
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    batch = tokenizer(TEXTS, padding=True, return_tensors="pt")
+    model = getattr(transformers, kind).from_pretrained(name)
+    generate = functools.partial(
+        model.generate,
+        **batch,
+        max_new_tokens=4,
+        min_new_tokens=2,
+        output_scores=True,
+        return_dict_in_generate=True,
+    )
+
+    def run():
+        outputs = (
+            generate(do_sample=True, top_k=20, top_p=0.9),
+            generate(num_beams=2, no_repeat_ngram_size=2),
+        )
+        return [(output.sequences.tolist(), output.scores) for output in outputs]
+
+    assert_undisturbed(run)
+
+
+def test_a_bert_fine_tune_under_autocast():
+    name = "google-bert/bert-base-uncased"
+    batch = AutoTokenizer.from_pretrained(name)(TEXTS, padding=True, return_tensors="pt")
+
+    def run():
+        model = transformers.AutoModelForSequenceClassification.from_pretrained(name).train()
+        optimizer = torch.optim.AdamW(model.parameters(), lr=2e-5, fused=True)
+        for _ in range(2):
+            with torch.autocast("cpu", torch.bfloat16):
+                loss = model(**batch, labels=torch.tensor([0, 1])).loss
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+        return loss, model.classifier.weight, model.bert.encoder.layer[0].output.dense.weight
+
+    assert_undisturbed(run)
+
+
+def small_language_model():
+    torch.manual_seed(0)
+    config = transformers.GPT2Config(vocab_size=50, n_embd=16, n_layer=2, n_head=2, n_positions=8)
+    tokens, mask = (
+        torch.randint(50, (16, 8)),
+        (torch.arange(8) < torch.randint(3, 9, (16, 1))).long(),
+    )
+    rows = zip(tokens, mask, tokens.masked_fill(mask == 0, -100), strict=True)
+    data = [dict(zip(("input_ids", "attention_mask", "labels"), row, strict=True)) for row in rows]
+    return transformers.GPT2LMHeadModel(config), data
+
+
+def test_the_transformers_trainer(tmp_path):
+    def run():
+        model, data = small_language_model()
+        arguments = transformers.TrainingArguments(
+            tmp_path,
+            max_steps=4,
+            per_device_train_batch_size=2,
+            gradient_accumulation_steps=2,
+            gradient_checkpointing=True,
+            eval_strategy="steps",
+            eval_steps=2,
+            save_steps=2,
+            use_cpu=True,
+            report_to=[],
+        )
+        transformers.Trainer(model, arguments, train_dataset=data, eval_dataset=data).train()
+        return model.state_dict()
+
+    assert_undisturbed(run)
+
+
+def test_lightning(tmp_path):
+    class Module(lightning.LightningModule):
+        def __init__(self, model):
+            super().__init__()
+            self.model = model
+
+        def training_step(self, batch):
+            return self.model(**batch).loss
+
+        def validation_step(self, batch):
+            self.log("loss", self.model(**batch).loss)
+
+        def configure_optimizers(self):
+            return torch.optim.AdamW(self.parameters())
+
+    def run():
+        model, data = small_language_model()
+        loader = torch.utils.data.DataLoader(data, batch_size=4)
+        keep_best = lightning.pytorch.callbacks.ModelCheckpoint(tmp_path, monitor="loss")
+        trainer = lightning.Trainer(
+            accelerator="cpu",
+            max_epochs=2,
+            gradient_clip_val=1.0,
+            callbacks=keep_best,
+            logger=False,
+        )
+        trainer.fit(Module(model), loader, loader)
+        return model.state_dict()
+
+    assert_undisturbed(run)
+
+
+EXAMPLE, SHORT = ROOT / "examples" / "finetune_gpt2.py", ["--steps", "2", "--length", "8"]
+
+
+def test_the_distilgpt2_example_is_silent_and_gives_the_same_bits(tmp_path):
+    plain = forked(EXAMPLE, *SHORT, folder=tmp_path)
+    run = guarded(EXAMPLE, folder=tmp_path, arguments=SHORT)
+    assert (run.code, run.out, run.report["notes"]) == (0, plain.out, [])
+    assert "weights" in run.out
+
+
+def test_its_float16_variant_is_explained(tmp_path):
+    run = guarded(EXAMPLE, folder=tmp_path, arguments=["--float16", *SHORT])
+    assert (run.origin["source"], run.origin["cause"]) == ("optimizer.step()", "optimizer-epsilon")
