@@ -58,7 +58,7 @@ class Children:
             attachment.moved_to(process)
 
     def inherit_from_launcher(self) -> None:
-        """If a guarded script launched this process as a rank, take its settings and report to it."""
+        """If a guarded script launched this rank, take its settings and report to it."""
         if folder := os.environ.pop(_PARENT, None):
             self.is_child, self._folder = True, Path(folder)
             self.guard.settings = pickle.loads((self._folder / "settings").read_bytes())
@@ -180,7 +180,7 @@ def _run_process(bootstrap: Function) -> Function:
 
 
 def _launch(initialise: Function) -> Function:
-    """Lightning and torchrun start a rank as `python script.py`, with its rank in its environment."""
+    """Lightning and torchrun start a rank as `python script.py`, with LOCAL_RANK set."""
 
     def launch_guarded(popen: subprocess.Popen[Any], args: Any, *rest: Any, **options: Any) -> None:
         guard, environment = active_guard(), options.get("env") or {}

@@ -7,7 +7,7 @@ from tests.shell import ROOT, guarded, write
 
 PAGE = ROOT / "docs" / "causes.md"
 PROGRAMS, REPORTS = pages.programs(PAGE), dict(pages.shown_runs(PAGE))
-# Advice in words, carried out: a phrase of the advice, then the text to replace and its replacement.
+# Advice in words, carried out: a phrase of it, the text to replace, and its replacement.
 ADVICE = {
     "infinity_minus_infinity.py": (
         "finfo(dtype).min",

@@ -295,7 +295,7 @@ def test_the_program_dies_of_a_bad_value(die):
     [
         (lambda bad: bad @ bad, RuntimeError),
         (lambda bad: bad[torch.tensor([7])], IndexError),
-        (lambda bad: {}[bad.sum().item()], KeyError),
+        (lambda bad: bad.sum().item().missing, AttributeError),
     ],
 )
 def test_the_program_dies_of_something_else(die, error):
@@ -311,3 +311,17 @@ def test_check_names_the_origin():
     assert seen.finding.harm.summary.startswith("features has 12 NaN")
     with no_harm():
         finitely.check(X)
+
+
+def test_the_program_dies_of_anomaly_mode():
+    model, _ = trainable()
+    with harm("death"), torch.autograd.detect_anomaly():
+        (model(X) * 0).sqrt().sum().backward()  # origin
+
+
+def test_a_nan_that_a_library_makes_and_removes_is_not_even_a_note():
+    from torchmetrics.functional.classification import multiclass_f1_score
+
+    with no_harm() as guard:
+        multiclass_f1_score(torch.tensor([0]), torch.tensor([0]), num_classes=3, average=None)
+    assert guard.notes == []

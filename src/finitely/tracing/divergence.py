@@ -19,7 +19,7 @@ class Divergence:
         self._rise: list[Growth] = []
 
     def observe(self, step: int, loss: float, peaks: Callable[[], tuple[float, float]]) -> None:
-        """`peaks` gives the largest weight and gradient, and is called only while the loss rises."""
+        """`peaks` gives the largest weight and gradient, and is called only as the loss rises."""
         rise, size = self._rise, abs(loss)
         if not size or not math.isfinite(size):
             return

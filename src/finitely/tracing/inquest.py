@@ -14,7 +14,7 @@ from finitely.tracing.framework import Framework
 from finitely.tracing.inventory import Inventory
 from finitely.tracing.peers import Mail
 from finitely.tracing.settings import Settings
-from finitely.tracing.sites import excerpt
+from finitely.tracing.sites import LIBRARY, excerpt, roles
 from finitely.tracing.tracer import Tracer
 from finitely.tracing.trails import Birth, Situation, Trail
 
@@ -98,6 +98,8 @@ class Inquest:
     def _remember(self, birth: Birth) -> None:
         # A backward formula often makes a NaN only to mask it; if not, the harm rules see it.
         origin = birth.details
+        if origin.inner is not None and roles[origin.inner.file] == LIBRARY:
+            return  # the library's own business, unless it does harm
         if origin.nature == "computed" and origin.phase == "forward" and "NaN" in origin.values:
             if birth.key in self._births:
                 first, count = self._births[birth.key]

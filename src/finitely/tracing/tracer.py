@@ -144,7 +144,7 @@ class Tracer:
         """A stand-in for the trail of values from another rank."""
         reason = (
             f"{words.kinds(kinds)} came out of this exchange, and no rank said that it had sent "
-            "any. Either finite values overflowed as they were summed, or the sender is not guarded."
+            "any. Finite values overflowed as they were summed, or the sender is not guarded."
         )
         nature = "written" if kinds == NEG_INF else "received"
         trail = self.begin(nature, at, kinds, Explanation("received", reason))

@@ -98,7 +98,7 @@ def started(
     bound = plan.bind(args, kwargs)
     filled = [value for name, value in bound.items() if name.startswith("out")]
     if not filled:
-        filled = [bound["tensors"] if "tensors" in bound else result]
+        filled = [bound.get("tensors", result)]
     exchanges.receiving(session, _name(plan), delivery, parts(filled))
 
 

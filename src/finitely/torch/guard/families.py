@@ -74,7 +74,8 @@ FLOWS = {
     """),
     Flow.ROWS: _names("""
         softmax log_softmax softmax_backward_data log_softmax_backward_data cumprod cummax cummin
-        logcumsumexp sort argsort topk layer_norm rms_norm fused_rms_norm glu fft_r2c fft_c2r fft_c2c
+        logcumsumexp sort argsort topk layer_norm rms_norm fused_rms_norm glu
+        fft_r2c fft_c2r fft_c2c
     """),
     Flow.MATMUL: _names("mm bmm mv dot matmul addmm baddbmm addmv linear addmm_activation"),
     Flow.SAMPLES: _names("convolution conv1d conv2d conv3d group_norm grid_sampler_2d"),

@@ -126,12 +126,13 @@ class Plan:
 
     def _kind(self) -> Kind:
         names = {argument.name for argument in self.arguments}
+        is_distributed = self.op.namespace in ("c10d", "_c10d_functional", "_dtensor")
         if (
-            self.op.namespace in ("c10d", "_c10d_functional", "_dtensor")
+            is_distributed
             and "barrier" not in self.name
+            and names & {"process_group", "group_name"}
         ):
-            if names & {"process_group", "group_name"}:
-                return Kind.EXCHANGES
+            return Kind.EXCHANGES
         if self.op.namespace in _UNSEEN_NAMESPACES:
             return Kind.PASS
         if self.is_builtin and self.family in _KINDS:

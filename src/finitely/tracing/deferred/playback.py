@@ -1,4 +1,4 @@
-"""Origins by tensor rather than by element: the values are gone by the time their scans are read."""
+"""Origins by tensor, not by element: the values are gone by the time their scans are read."""
 
 from __future__ import annotations
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dis
+import re
 import traceback
 from collections.abc import Iterator
 from types import CodeType, FrameType
@@ -15,6 +16,7 @@ from finitely.tracing.trails import Situation, Trail
 # A test decides a `raise` that is this near: in its frame or a caller's, and just below it.
 FRAMES, LINES = 3, 12
 _RAISE = dis.opmap["RAISE_VARARGS"]
+_NAMES_IT = re.compile(r"\b(nan|inf|infinity|non-finite)\b", re.IGNORECASE)
 _CULPRIT = "_finitely_culprit"
 
 
@@ -82,7 +84,7 @@ def _follows(error: BaseException, test: _Test) -> bool:
     on_purpose = (
         isinstance(error, SystemExit) or entry.tb_frame.f_code.co_code[entry.tb_lasti] == _RAISE
     )
-    names_it = any(word in str(error) for word in ("NaN", "infinity"))  # as int(nan) does
+    names_it = _NAMES_IT.search(str(error)) is not None  # as int(nan) and anomaly mode do
     return (on_purpose or names_it) and any(
         -1 <= line - test.lines.get((id(frame), frame.f_code), -LINES) <= LINES
         for frame, line in traceback.walk_tb(error.__traceback__)

@@ -52,7 +52,8 @@ class ResultRule:
         ):
             summary = f"The result of {trail.returned_by} is not finite"
         elif self._mostly_bad(stain) and (trail := stain.culprit(_computed)):
-            summary = f"An array of shape {list(stain.values.shape)} is mostly {words.kinds(stain.kinds) or 'made of NaN'}"
+            mostly = words.kinds(stain.kinds) or "made of NaN"
+            summary = f"An array of shape {list(stain.values.shape)} is mostly {mostly}"
         else:
             return
         at = self.tracer.situation(way)
