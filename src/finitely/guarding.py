@@ -48,7 +48,8 @@ _active = _Active()
 
 
 def active_guard() -> Guard | None:
-    return _active.guard
+    guard = _active.guard  # a pool's thread may outlive the guard that it began under
+    return guard if guard is not None and guard._entries else None
 
 
 def guard(
@@ -96,10 +97,9 @@ class Guard:
         self.attachments: dict[str, Attachment] = {}
         self.children = Children(self)
         self._enabled = enabled
-        self._entries: list[ExitStack] = []
+        self._entries: list[tuple[threading.Thread, ExitStack]] = []
         self._inner_guards = 0
         self._refusals: dict[str, str] = {}
-        self._owner = threading.current_thread()
         self._raised_elsewhere: Finding | None = None
 
     @property
@@ -132,16 +132,15 @@ class Guard:
         from finitely.children import inheriting
         from finitely.patching import once_imported
 
-        with ExitStack() as stack:
-            self._entries.append(stack)
-            if _active.guard is not self:
-                self._owner = threading.current_thread()
-                stack.enter_context(self._in_charge())
-                stack.enter_context(inheriting())
-                for name in FRAMEWORKS:
-                    attach = functools.partial(self._attach, name, len(self._entries) - 1)
-                    stack.enter_context(once_imported(name, attach))
-            self._entries[-1] = stack.pop_all()
+        thread, stack = threading.current_thread(), ExitStack()
+        self._entries.append((thread, stack))
+        if _active.guard is not self:
+            stack.enter_context(self._in_charge())
+            stack.enter_context(inheriting())
+            for name in FRAMEWORKS:
+                attach = functools.partial(self._attach, name, thread, stack)
+                stack.enter_context(once_imported(name, attach))
+        self._refresh()
         return self
 
     def __exit__(
@@ -150,12 +149,18 @@ class Guard:
         from finitely.tracing.sites import hide_own_frames
 
         hide_own_frames(error)
+        # A generator or a task may be resumed in another thread than it began in.
+        entry = (self._own_entries() or self._entries)[-1]
         try:
             if len(self._entries) == 1:
                 self.finish(error)
         finally:
-            self._entries.pop().close()
+            self._entries.remove(entry)
+            entry[1].close()
             self._refresh()
+
+    def _own_entries(self) -> list[tuple[threading.Thread, ExitStack]]:
+        return [entry for entry in self._entries if entry[0] is threading.current_thread()]
 
     def finish(self, error: BaseException | None) -> None:
         """Apply the rules that wait for the end."""
@@ -198,7 +203,7 @@ class Guard:
             return
         if self.children.is_child and self.children.is_supervised:
             raise SystemExit(3)  # the parent prints the report
-        if threading.current_thread() is not self._owner:
+        if not self._own_entries():
             self._raised_elsewhere = finding
         raise NonFiniteError(str(finding), finding)
 
@@ -231,12 +236,10 @@ class Guard:
                 outer._inner_guards -= 1
                 outer._refresh()
 
-    def _attach(self, name: str, entry: int) -> None:
-        stack = self._entries[entry]
+    def _attach(self, name: str, thread: threading.Thread, stack: ExitStack) -> None:
         try:
-            attachment = self.attachments.get(name) or importlib.import_module(
-                FRAMEWORKS[name]
-            ).Attachment(self)
+            module = importlib.import_module(FRAMEWORKS[name])
+            attachment = self.attachments.get(name) or module.Attachment(self)
             stack.enter_context(attachment.hooks())
         except Exception as error:  # most likely a release whose private parts have moved
             self._refusals[name] = (
@@ -244,7 +247,7 @@ class Guard:
             )
             return warnings.warn(self._refusals[name], RuntimeWarning, stacklevel=2)
         self.attachments[name] = attachment
-        if threading.current_thread() is self._owner:
+        if threading.current_thread() is thread:
             stack.enter_context(attachment.this_thread())
         else:
             remark = f"{name} was first imported by another thread, so it was not guarded."

@@ -2,6 +2,7 @@ import gc
 import sys
 import threading
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -167,3 +168,25 @@ def test_memory_is_flat_over_ten_thousand_steps_with_a_harmless_nan():
     assert "10,000 times" in guard.notes[0]
     assert objects_late - objects_early < 100
     assert late - early < 9000  # ten bytes a step
+
+
+def test_a_decorated_function_may_run_in_several_threads_at_once():
+    both_inside = threading.Barrier(2)
+
+    @finitely.guard()
+    def root(x):
+        both_inside.wait()
+        return finitely.check(x.sqrt())
+
+    with ThreadPoolExecutor(2) as pool:
+        good, bad = pool.submit(root, X), pool.submit(root, -X)
+        assert torch.equal(good.result(), X)
+        assert bad.exception().finding.origin.op == "sqrt"
+        assert pool.submit(torch._C._len_torch_dispatch_stack).result() == 0
+
+
+def test_a_torch_that_cannot_be_guarded_is_said_so_and_the_run_goes_on(monkeypatch):
+    monkeypatch.setattr("finitely.torch.private.MODULE_CALL", (nn.Module, "_has_moved"))
+    with pytest.warns(RuntimeWarning, match="nothing is checked"), finitely.guard() as guard:
+        fail_at(0)
+    assert "_has_moved" in guard.notes[0]
