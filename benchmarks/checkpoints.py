@@ -11,8 +11,15 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import load_file, save_file
-from timing import duration, interleaved, peak_extra_bytes, print_machine, print_table, ratio
 
+from finitely.benchmarking.timing import (
+    duration,
+    interleaved,
+    peak_extra_bytes,
+    print_machine,
+    print_table,
+    ratio,
+)
 from finitely.checkpoints.discovery import checkpoints_in
 from finitely.checkpoints.scanning import scan_checkpoint
 

@@ -10,7 +10,7 @@ import torch
 from torch.nn import functional
 
 import finitely
-from benchmarks.timing import (
+from finitely.benchmarking.timing import (
     duration,
     interleaved,
     peak_extra_bytes,

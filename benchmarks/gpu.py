@@ -13,7 +13,7 @@ from torch.nn import functional
 from transformers import GPT2Config, GPT2LMHeadModel
 
 import finitely
-from benchmarks.timing import duration, interleaved, print_machine, print_table, ratio
+from finitely.benchmarking.timing import duration, interleaved, print_machine, print_table, ratio
 from finitely.torch.scans import log_kinds
 
 Loss = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]

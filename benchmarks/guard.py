@@ -14,10 +14,10 @@ import warnings
 from pathlib import Path
 
 import torch
-from timing import duration, interleaved, print_machine, print_table, ratio
 from torch import nn
 
 import finitely
+from finitely.benchmarking.timing import duration, interleaved, print_machine, print_table, ratio
 
 
 def training_step(model, loss):

@@ -9,8 +9,8 @@ import sys
 
 import torch
 from guard import gpt2, masks, mlp
-from timing import duration, interleaved, print_machine, print_table, ratio
 
+from finitely.benchmarking.timing import duration, interleaved, print_machine, print_table, ratio
 from finitely.guarding import Guard
 from finitely.tracing.settings import Settings
 

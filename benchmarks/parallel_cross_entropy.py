@@ -13,7 +13,13 @@ from torch.distributed.tensor import DTensor, Shard, init_device_mesh
 from torch.distributed.tensor.parallel import loss_parallel
 
 import finitely
-from benchmarks.timing import duration, peak_extra_bytes, print_machine, print_table, ratio
+from finitely.benchmarking.timing import (
+    duration,
+    peak_extra_bytes,
+    print_machine,
+    print_table,
+    ratio,
+)
 
 ROWS, CLASSES, ROUNDS = 512, 128256, 9
 

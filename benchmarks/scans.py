@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 import finitely
-from benchmarks.timing import (
+from finitely.benchmarking.timing import (
     duration,
     interleaved,
     peak_extra_bytes,

@@ -12,10 +12,10 @@ import statistics
 import time
 
 import torch
-from timing import duration, interleaved, print_machine, print_table
 from torch import nn
 
 import finitely
+from finitely.benchmarking.timing import duration, interleaved, print_machine, print_table
 
 
 def mlp():

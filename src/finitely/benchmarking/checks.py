@@ -52,8 +52,8 @@ def wrong_values(problem: Problem, results: Mapping[str, Sequence[Host]]) -> dic
 
 
 def assert_right(problem: Problem, calls: Mapping[str, Callable[[], object]]) -> None:
-    """For calls that a benchmark has built itself, on the problem's arrays, giving NumPy arrays."""
-    results = {name: [np.array(o) for o in outputs_of(call())] for name, call in calls.items()}
+    """For calls that a benchmark has built itself. They may share an output array."""
+    results = {name: [np.asarray(call()).copy()] for name, call in calls.items()}
     if wrong := wrong_values(problem, results):
         raise AssertionError(f"wrong results are not timed: {wrong}")
 

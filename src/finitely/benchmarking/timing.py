@@ -1,4 +1,4 @@
-"""Timing for all benchmarks. Rivals take turns, so that a noisy machine slows each alike."""
+"""Timing, for `benchmarks/` too. Rivals take turns, so that a noisy machine slows each alike."""
 
 import platform
 import random
