@@ -21,7 +21,7 @@ def audit(*arguments, cwd=ROOT):
     ("kernel", "summary", "case"),
     [
         ("segfaults", "Segmentation fault", "float32 [1, 33], values: random"),
-        ("hangs", "did not return within", "float32 [1, 1], values: NaN first"),
+        ("hangs", "did not return within", "float32 [1, 2], values: NaN first"),
     ],
 )
 def test_the_audit_outlives_the_kernel(kernel, summary, case, tmp_path):
@@ -32,7 +32,7 @@ def test_the_audit_outlives_the_kernel(kernel, summary, case, tmp_path):
     assert (crash["kind"], crash["case"]) == ("crash", case)
     assert summary in crash["summary"]
     assert summary in run.stdout
-    assert (later["kind"], later["shape"]) == ("inaccurate", [9, 1])
+    assert (later["kind"], later["shape"]) == ("inaccurate", [9, 2])
 
 
 def test_a_reference_and_examples_from_a_file(tmp_path):

@@ -15,14 +15,14 @@ from tests.auditing.support import assert_reproduces, kinds, quick
 
 FAULTS = [
     (faulty.spoils_small_input, "input-modified", [1, 1]),
-    (faulty.writes_spare_rows, "out-of-bounds-write", [1, 1]),
-    (faulty.skips_the_tail, "unwritten-output", [1, 1]),
+    (faulty.writes_spare_rows, "out-of-bounds-write", [1, 2]),
+    (faulty.skips_the_tail, "unwritten-output", [1, 2]),
     (faulty.clips, "clipped", [1, 2]),
-    (faulty.cancels_at_an_offset, "inaccurate", [1, 2]),
-    (faulty.swallows_nan, "special-values", [1, 1]),
+    (faulty.cancels_at_an_offset, "inaccurate", [2, 3]),
+    (faulty.swallows_nan, "special-values", [1, 2]),
     (faulty.assumes_contiguous, "layout", [2, 2]),
-    (faulty.ignores_the_axis, "layout", [1, 2]),
-    (faulty.detaches_the_sum, "gradient", [1, 1]),
+    (faulty.ignores_the_axis, "layout", [2, 1]),
+    (faulty.detaches_the_sum, "gradient", [1, 2]),
     (faulty.races, "nondeterministic", [1, 2]),
     (faulty.stumbles_on_a_tail, "crash", [1, 17]),
 ]
@@ -98,7 +98,7 @@ def test_a_c_kernel_that_writes_spare_rows():
     # The full sweep, in which 14 spare rows of 100,000 must still land in padding.
     [finding] = quick(c_kernels.spare_rows, sweep="full").findings
     assert finding.kind == "out-of-bounds-write"
-    assert "15 elements past the end" in finding.summary
+    assert "30 elements (15 rows) past the end" in finding.summary
     assert_reproduces(finding, c_kernels.spare_rows, c_kernels.honest)
     assert quick(c_kernels.honest, sweep="full").findings == []
 
@@ -137,7 +137,7 @@ def test_a_triton_kernel_that_writes_spare_rows(device):
     assert_passes_allclose(kernel, device)
     [finding] = quick(kernel, devices=[device]).findings
     assert finding.kind == "out-of-bounds-write"
-    assert "7 elements past the end" in finding.summary
+    assert "14 elements (7 rows) past the end" in finding.summary
     assert_reproduces(finding, kernel, honest)
 
 

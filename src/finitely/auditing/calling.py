@@ -40,6 +40,7 @@ class Caller:
     def __init__(self, function: Callable[..., Any], adapter: Adapter) -> None:
         self.function, self.adapter = function, adapter
         self.reach = 0  # the most rows by which the function has overrun a buffer
+        self.before_call: Callable[[], object] = lambda: None
 
     def call(
         self, case: Case, arguments: dict[str, Any], device: str, backward: bool, zeroed: str = ""
@@ -53,6 +54,7 @@ class Caller:
                 inputs.append(array := adapter.track(array))
             given.append(array)
         placed = len(arena.buffers)
+        self.before_call()
         try:
             with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
                 with adapter.allocating(arena.allocate):

@@ -7,6 +7,7 @@ import functools
 import multiprocessing
 import os
 import signal
+import threading
 import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection
@@ -19,6 +20,7 @@ from finitely.auditing.cases import Case, Fault, Verdict
 from finitely.auditing.examiner import Examiner, Options
 
 _LEAST_TIME_TO_START = 120.0  # seconds; an import may build an extension
+_CALLING: Any = None  # sent before each call of the kernel, so that each gets the whole timeout
 
 
 class Subject(NamedTuple):
@@ -102,10 +104,13 @@ class IsolatedExaminer:
         assert self.worker is not None
         process, connection = self.worker
         try:
-            if not connection.poll(timeout):
-                self._stop()
-                raise _Lost("hung", f"It did not return within {timeout:.3g} s.")
-            failure, answer = connection.recv()
+            message = _CALLING
+            while message is _CALLING:
+                if not connection.poll(timeout):
+                    self._stop()
+                    raise _Lost("hung", f"It did not return within {timeout:.3g} s.")
+                message = connection.recv()
+            failure, answer = message
         except (EOFError, ConnectionError):
             process.join(5)
             self._stop()
@@ -141,17 +146,26 @@ def _ending(code: int) -> str:
     return f"It killed the process: {signal.strsignal(-code)} (signal {-code})."
 
 
+def _end_with_parent() -> None:
+    """Or a hung kernel would spin on after the audit was killed."""
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
+
+
 def _serve(subject: Subject, connection: Connection) -> None:
     import resource
 
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent sees to Ctrl-C
+    threading.Thread(target=_end_with_parent, daemon=True).start()
     os.dup2(2, 1)  # standard output is the report's
     try:
         examiner = subject.load()
     except Exception as error:
         is_ours = isinstance(error, ValueError | TypeError | ModuleNotFoundError)
         return connection.send((str(error) if is_ours else one_line(error), None))
+    examiner.judge.caller.before_call = lambda: connection.send(_CALLING)
     connection.send(("", None))
     while True:
         try:

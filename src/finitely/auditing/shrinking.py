@@ -29,8 +29,9 @@ class Shrinker:
         return self.case, self.fault
 
     def _shorten(self, dimension: int) -> None:
-        passing = 0
-        for length in _LENGTHS:
+        # A row of one hides whether a fault is of rows or of elements.
+        passing = int(dimension == self.case.axis % len(self.case.shape))
+        for length in _LENGTHS[passing:]:
             if length >= self.case.shape[dimension] or self._adopt_length(dimension, length):
                 break
             passing = length

@@ -51,7 +51,7 @@ def audit(
         bool, typer.Option("--tight", help="Ask for the accuracy of finitely's own kernels.")
     ] = False,
     timeout: Annotated[
-        float, typer.Option(metavar="SECONDS", help="A case that takes longer is a hang.")
+        float, typer.Option(metavar="SECONDS", help="A call that takes longer is a hang.")
     ] = 30,
     report: Annotated[
         Path | None,
