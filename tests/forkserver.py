@@ -1,4 +1,4 @@
-"""Runs commands in forks of one process that has already paid for importing torch.
+"""Runs commands in forks of one process that has already paid for importing a framework.
 
 Each line of input is a request in JSON, and is answered with the command's exit code.
 """
@@ -8,14 +8,19 @@ import os
 import runpy
 import sys
 
-import torch
-import torch._dynamo
-
 import finitely
 import finitely.cli.supervision
 
-torch.set_num_threads(1)
-finitely.all_finite(torch.ones(1))
+if sys.argv[1] == "paddle":
+    import paddle
+
+    finitely.all_finite(paddle.ones([1]))
+else:
+    import torch
+    import torch._dynamo
+
+    torch.set_num_threads(1)
+    finitely.all_finite(torch.ones(1))
 
 
 def serve():

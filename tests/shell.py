@@ -26,18 +26,18 @@ class Run:
 
 
 @functools.cache
-def _server():
-    command = [sys.executable, "-P", Path(__file__).with_name("forkserver.py")]
+def _server(framework):
+    command = [sys.executable, "-P", Path(__file__).with_name("forkserver.py"), framework]
     return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
 
-def forked(*command, folder):
-    """Run `finitely ...` or `script.py ...` with torch already imported."""
+def forked(*command, folder, framework="torch"):
+    """Run `finitely ...` or `script.py ...` with the framework already imported."""
     with tempfile.TemporaryDirectory() as scratch:
         outputs = [f"{scratch}/out", f"{scratch}/err"]
         request = {"command": command, "folder": folder, "outputs": outputs, "timeout": 240}
-        print(json.dumps(request, default=str), file=_server().stdin, flush=True)
-        code = int(_server().stdout.readline())
+        print(json.dumps(request, default=str), file=_server(framework).stdin, flush=True)
+        code = int(_server(framework).stdout.readline())
         return Run(code, *(Path(path).read_text() for path in outputs))
 
 
@@ -54,10 +54,11 @@ def fresh(*command, folder, **options):
     return Run(done.returncode, done.stdout, done.stderr)
 
 
-def guarded(script, *flags, folder, arguments=()):
+def guarded(script, *flags, folder, arguments=(), framework="torch"):
     report = Path(folder, "report.json")
     report.unlink(missing_ok=True)
-    run = forked("finitely", "run", "--report", report, *flags, script, *arguments, folder=folder)
+    command = "finitely", "run", "--report", report, *flags, script, *arguments
+    run = forked(*command, folder=folder, framework=framework)
     assert "inside itself" not in run.err
     run.report = json.loads(report.read_text()) if report.exists() else None
     return run

@@ -31,6 +31,16 @@ def patched(owner: Any, name: str, wrap: Callable[[Function], Function]) -> Iter
             setattr(owner, name, original) if was_own else delattr(owner, name)
 
 
+@contextmanager
+def overridden(owner: type, name: str, method: Function) -> Iterator[None]:
+    """Give a class its own version of a class method that it inherits."""
+    setattr(owner, name, classmethod(method))
+    try:
+        yield
+    finally:
+        delattr(owner, name)
+
+
 def shared(hooks: Hooks) -> Hooks:
     """Make `hooks` count its users: the first puts them in, and the last takes them out."""
     lock, stack, users = threading.Lock(), ExitStack(), 0

@@ -42,7 +42,7 @@ def cross_entropy(
     label_smoothing: float = 0.0,
     name: str | None = None,
 ) -> Tensor:
-    """`paddle.nn.functional.cross_entropy`, never clipped. It weighs and averages as Paddle does."""
+    """`paddle.nn.functional.cross_entropy`, never clipped. It averages as Paddle does."""
     op = "cross_entropy"
     if not use_softmax:  # the input holds probabilities, so there is no softmax to get wrong
         options = weight, ignore_index, reduction, soft_label, axis, False, label_smoothing

@@ -57,6 +57,8 @@ RUN_GRAD = core.eager, "run_partial_grad"
 READ_BATCH = core.eager, "read_next_tensor_list"
 TO_TENSOR = paddle.tensor.creation, "_to_tensor_non_static"
 GET_ITEM, SET_ITEM, COPY_TO = "_getitem_dygraph", "_setitem_dygraph", "_copy_to"
+WORKER_LOOP = paddle.io.dataloader.worker._worker_loop
+LEAF_NODE, PY_LAYER_NODE = "GradNodeAccumulation", "GradNodePyLayer_"
 PyLayerContext = paddle.autograd.py_layer.PyLayerBackward
 StaticFunction = paddle.jit.dy2static.program_translator.StaticFunction
 is_converting = paddle.base.dygraph.base.in_to_static_mode
@@ -113,6 +115,11 @@ def unchanged(gradients: tuple[Any, ...]) -> tuple[None, ...]:
     return _nones(len(gradients))
 
 
+def is_statistic(name: str) -> bool:
+    """Paddle keeps the running statistics of batch norm as parameters."""
+    return name.rpartition(".")[2] in ("_mean", "_variance")
+
+
 def parameters_of(optimizer: Any) -> list[Tensor]:
     groups = optimizer._param_groups or ()
     return [
@@ -137,4 +144,4 @@ def gradient_clip(optimizer: Any) -> Any:
 
 
 def loss_scale(scaler: Any) -> float:
-    return float(scaler._scale)
+    return float(scaler._scale.item())

@@ -1,0 +1,132 @@
+"""Paddle's tensors, layers and optimizers, as tracing asks about them."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+import weakref
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from typing import Any, NoReturn
+
+import paddle
+from paddle import Tensor
+
+from finitely.kernels.formats import NON_FINITE
+from finitely.paddle import buffers, private, scans
+from finitely.paddle.guard.threads import Unobserved, here
+from finitely.tracing.framework import Region
+from finitely.tracing.nests import parts_finder
+from finitely.tracing.sites import FRAMEWORK, PLUMBING, roles, site_of
+from finitely.tracing.trails import Moment, Situation
+
+_PADDLE = os.path.dirname(paddle.__file__) + os.sep
+roles.declare(_PADDLE, FRAMEWORK)
+for _path in "base autograd framework tensor utils nn/functional nn/layer/layers.py".split():  # noqa: SIM905
+    roles.declare(_PADDLE + os.path.normpath(_path), PLUMBING)
+
+MOST_STORAGES = 2048
+
+parts = parts_finder(Tensor, scans.dense_parts)
+
+
+def key(tensor: Tensor) -> int:
+    return tensor.data_ptr() - private.byte_offset(tensor)  # type: ignore[no-any-return]
+
+
+def is_float(tensor: Tensor) -> bool:
+    return tensor.dtype in scans.FLOAT_PATTERNS
+
+
+class _Storage:
+    """Paddle shows no object that lives as long as a tensor's memory, so this stands in for one.
+
+    A record ends when an op's fresh output gets its address, or when it is the longest unused.
+    """
+
+
+_storages: OrderedDict[int, _Storage] = OrderedDict()
+_storages_lock = threading.Lock()
+
+
+def region(tensor: Tensor) -> Region:
+    address, item = key(tensor), tensor.element_size()
+    with _storages_lock:
+        storage = _storages[address] = _storages.pop(address, None) or _Storage()
+        if len(_storages) > MOST_STORAGES:
+            _storages.popitem(last=False)
+    capacity, strides = private.storage_bytes(tensor) // item, tuple(tensor.strides)
+    whole = buffers.size(tensor) >= capacity and (tensor.is_contiguous() or 0 not in strides)
+    offset = private.byte_offset(tensor) // item
+    return Region(storage, address, capacity, item, offset, tuple(tensor.shape), strides, whole)
+
+
+# `leaf.grad` is a new object each time, and the rules know a bad gradient by its identity.
+_pinned: dict[int, tuple[weakref.ref[Tensor], Tensor]] = {}
+
+
+def pin_gradient(leaf: Tensor) -> None:
+    if (held := gradient(leaf)) is not None:
+        number = id(leaf)
+        _pinned[number] = weakref.ref(leaf, lambda _: _pinned.pop(number, None)), held
+
+
+def unpin_gradient(leaf: Tensor) -> None:
+    _pinned.pop(id(leaf), None)
+
+
+def gradient(leaf: Tensor) -> Tensor | None:
+    found = private.gradient(leaf)
+    if found is not None and (entry := _pinned.get(id(leaf))):
+        same = [part.data_ptr() for part in parts([entry[1], found])]
+        return entry[1] if len(set(same)) == 1 else found
+    return found
+
+
+def situation(op: str, moment: Moment) -> Situation:
+    site, node = site_of(sys._getframe(1)), here.node
+    if node is not None and node.is_traced_whole:
+        return Situation(node.op, node.site, node.scope, "backward", moment)
+    if node is not None and not node.recomputes:  # within a hand-written backward
+        inner = site.user or site.inner
+        return Situation(node.op, node.site._replace(inner=inner), node.scope, "backward", moment)
+    if here.backward is not None and node is None:  # a hook of the user's
+        return Situation(op, site, here.scope, "backward", moment)
+    phase = "forward" if here.optimizer is None else "optimizer"
+    return Situation(op, site, here.scope, phase, moment)
+
+
+class Paddle:
+    parts = staticmethod(parts)
+    kinds = staticmethod(scans.kinds_in_place)
+    is_float = staticmethod(is_float)
+    is_on_host = staticmethod(buffers.on_host)
+    values = staticmethod(buffers.as_array)
+    key = staticmethod(key)
+    region = staticmethod(region)
+    gradient = staticmethod(gradient)
+    parameters_of = staticmethod(private.parameters_of)
+    optimizer_state = staticmethod(private.optimizer_state)
+    situation = staticmethod(situation)
+    unobserved = Unobserved
+
+    def any_bad(self, tensors: Sequence[Tensor]) -> bool:
+        return any(scans.kinds_in_place(tensor, NON_FINITE) for tensor in tensors)
+
+    def new_log(self) -> NoReturn:
+        raise NotImplementedError("a session on Paddle is never deferred")
+
+    def module_state(self, module: Any) -> Iterator[tuple[str, bool, Tensor]]:
+        for name, parameter in module.named_parameters():
+            yield name, not private.is_statistic(name), parameter
+        for name, buffer in module.named_buffers():
+            yield name, False, buffer
+
+    def peak(self, tensors: Sequence[Tensor]) -> float:
+        summaries = [scans.summarize(part) for part in parts(tensors) if is_float(part)]
+        ends = [abs(end) for one in summaries for end in (one.min, one.max) if end is not None]
+        return max(ends, default=float("nan"))
+
+    def rank(self) -> int:
+        return int(paddle.distributed.get_rank())

@@ -1,0 +1,44 @@
+"""Follows calls of Paddle's layers. Code under `to_static` runs eagerly, so that it can be seen."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import Any
+
+import paddle
+from paddle.nn import Layer
+
+from finitely.paddle import private
+from finitely.paddle.guard.threads import here, live_session
+from finitely.patching import Function, patched
+from finitely.tracing.modules import Modules
+
+RAN_EAGERLY = (
+    "Code under paddle.jit.to_static ran eagerly while guarded, so its last bits may differ."
+)
+
+
+def _members(model: Layer) -> Iterator[tuple[str, Layer, bool]]:
+    for path, layer in model.named_sublayers(include_self=True):
+        is_loss = any(base.__module__ == "paddle.nn.layer.loss" for base in type(layer).__mro__)
+        yield path, layer, is_loss or next(layer.named_parameters(), None) is not None
+
+
+_layers = Modules(here, _members, paddle.is_grad_enabled)
+
+
+def install(stack: ExitStack) -> None:
+    stack.enter_context(patched(Layer, "__call__", _layers.following))
+    stack.enter_context(patched(private.StaticFunction, "__call__", _eagerly))
+
+
+def _eagerly(call: Function) -> Function:
+    def call_eagerly(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        session = live_session()
+        if session is None or private.is_converting():
+            return call(function, *args, **kwargs)
+        session.inquest.remarks[RAN_EAGERLY] = None
+        return private.unconverted(function)(*args, **kwargs)
+
+    return call_eagerly

@@ -1,0 +1,57 @@
+"""Hooks on the ways out of Paddle."""
+
+from __future__ import annotations
+
+import functools
+from contextlib import ExitStack
+from typing import Any
+
+import paddle
+
+from finitely.paddle.guard.framework import parts
+from finitely.paddle.guard.threads import Unobserved, attend, live_session
+from finitely.patching import Function, patched
+from finitely.tracing.session import Session
+
+_WAYS = {
+    "numpy": "numpy",
+    "tolist": "tolist",
+    **dict.fromkeys(("item", "__float__", "__int__"), "item"),
+    **dict.fromkeys(("__str__", "__repr__"), "print"),
+    "__bool__": "bool",
+}
+
+
+def install(stack: ExitStack) -> None:
+    for method, way in _WAYS.items():
+        stack.enter_context(patched(paddle.Tensor, method, functools.partial(_reading, way)))
+    stack.enter_context(patched(paddle, "save", _saving))
+
+
+def _reading(way: str, method: Function) -> Function:
+    def read(tensor: paddle.Tensor, *args: Any, **kwargs: Any) -> Any:
+        if (session := live_session()) is None:
+            return method(tensor, *args, **kwargs)
+        # First, because `int` of a NaN raises.
+        attend(session, session.read, tensor, way)
+        with Unobserved():  # most of these go through `numpy`
+            return method(tensor, *args, **kwargs)
+
+    return read
+
+
+def _saving(save: Function) -> Function:
+    def check_and_save(obj: object, *args: Any, **kwargs: Any) -> Any:
+        # Before the file is opened, so that the last good checkpoint is not overwritten.
+        if session := live_session():
+            session.attend(_check, session, obj)
+        with Unobserved():
+            return save(obj, *args, **kwargs)
+
+    return check_and_save
+
+
+def _check(session: Session, obj: object) -> None:
+    if session.tracer.accidents:
+        session.state.sweep("save")
+        session.results.saved(parts(obj))
