@@ -76,7 +76,8 @@ class IsolatedExaminer:
         except _Lost as lost:
             if lost.how == "hung" and self.slowest:  # it does hang, so wait less from now on
                 self.timeout = min(self.timeout, max(5 * self.slowest, 2.0))
-            return Verdict([Fault("crash", str(lost), lost.how)])
+            device = " or ".join(self.subject.options.devices or ["cpu"])
+            return Verdict([Fault("crash", str(lost), lost.how, device=device)])
         self.slowest = max(self.slowest, time.monotonic() - began)
         if any(
             fault.kind == "crash" and is_device_fault(fault.summary) for fault in verdict.faults
