@@ -14,7 +14,9 @@ import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
 
-from finitely.checkpoints import archives, examining
+from finitely.checkpoints import archives, examining, screening
+from finitely.kernels.formats import FORMATS
+from finitely.numpy.views import dtype_named
 from tests.shell import fresh, write
 
 FLOATS = [torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.complex64]
@@ -142,6 +144,18 @@ def test_npy_in_any_order(scan, dtype, order):
     assert (found["nan"], found["first"]) == (2, [1, 3])
 
 
+@pytest.mark.parametrize(
+    "name", [name for name in FORMATS if FORMATS[name].size <= 2 and "complex" not in name]
+)
+def test_every_bit_pattern_of_the_narrow_types(name):
+    dtype = dtype_named(name)
+    patterns = np.arange(1 << 8 * dtype.itemsize).astype(f"u{dtype.itemsize}").view(dtype)
+    with np.errstate(invalid="ignore"):
+        finite = np.isfinite(patterns.astype(np.float32))
+    assert screening.is_finite(patterns[finite], int)
+    assert not any(screening.is_finite(bad, int) for bad in patterns[~finite, None])
+
+
 def test_npy_with_fields(scan):
     np.save("a.npy", np.array([("a", 1.0), ("b", np.inf)], [("name", "U3"), ("loss", "f4")]))
     assert scan("a.npy").found()["loss"]["first"] == [1]
@@ -153,7 +167,8 @@ def test_a_tensor_read_in_blocks_gives_what_it_gives_whole(scan, monkeypatch, sh
     values.flat[[3777, 3999]], values.flat[3900], values.flat[2500] = np.nan, np.inf, 1e9
     np.savez_compressed("a.npz", a=values)
     whole = scan("a.npz", "--cast", "float16").report
-    monkeypatch.setattr(examining, "_SCANNED_BYTES", 1000)
+    monkeypatch.setattr(screening, "_MAPPED_BYTES", 1000)
+    monkeypatch.setattr(screening, "_CACHED_BYTES", 64)
     monkeypatch.setattr(examining, "_COUNTED_VALUES", 333)
     monkeypatch.setattr(archives, "_MOST_UNPACKED_IN_MEMORY", 100)
     assert scan("a.npz", "--cast", "float16").report == whole

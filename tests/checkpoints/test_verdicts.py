@@ -14,6 +14,8 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from tests.shell import fresh
+
 INF = math.inf
 CAUSAL = torch.full((4, 4), -INF).triu(1)
 
@@ -142,6 +144,14 @@ def test_shards_are_one_checkpoint_and_none_may_be_missing(scan):
 def test_names_cannot_steer_a_terminal(scan):
     torch.save({"\x1b[2J\nclean [red]": torch.tensor([math.nan])}, "m.pt")
     assert r"\x1b[2J\nclean [red]" in scan("m.pt").out
+
+
+def test_names_survive_a_terminal_that_lacks_their_letters(tmp_path):
+    np.savez(tmp_path / "a.npz", größe=[1e9])
+    env = {**os.environ, "PYTHONIOENCODING": "ascii"}
+    run = fresh("-m", "finitely", "scan", "--cast", "float16", "a.npz", folder=tmp_path, env=env)
+    assert (run.code, run.err) == (3, "")
+    assert r"gr\xf6\xdfe" in run.out
 
 
 def test_a_terminal_gets_a_progress_bar(tmp_path):

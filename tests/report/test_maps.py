@@ -6,7 +6,7 @@ import finitely
 from finitely.numpy.maps import MOST_COLUMNS, MOST_ROWS, map_of
 
 
-@pytest.mark.parametrize("shape", [(2,), (1000,), (33, 65), (7, 11, 300), (5000, 1)])
+@pytest.mark.parametrize("shape", [(2,), (1000,), (33, 65), (7, 11, 300), (5000, 1), (999, 130)])
 def test_a_cell_shows_the_worst_of_its_values(shape):
     chance = np.random.default_rng(0)
     values = np.zeros(shape, np.float32)

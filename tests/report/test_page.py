@@ -102,7 +102,7 @@ def test_a_finding_shows_in_a_notebook(tmp_path):
         shell.display_formatter.active_types = ["text/plain", "text/html"]
         shell.display_pub.publish = lambda data, **_: print(data["text/html"], data["text/plain"])
         shell.run_cell("import finitely, torch; finitely.check(float('nan'), 'plain')")
-        shell.run_cell("with finitely.guard():\\n    finitely.check(torch.ones(3).neg().log()) # 1<2")
+        shell.run_cell("with finitely.guard():\\n    finitely.check(torch.ones(3).neg().log())#1<2")
     """
     out = fresh(
         write(tmp_path, script), folder=tmp_path, env={**os.environ, "IPYTHONDIR": str(tmp_path)}
@@ -110,7 +110,7 @@ def test_a_finding_shows_in_a_notebook(tmp_path):
     plain, fragment = out.split('<div class="finitely">')
     assert "Traceback" in plain
     assert "plain has 1 NaN" in plain
-    assert "# 1&lt;2" in fragment
+    assert "#1&lt;2" in fragment
     assert 'class="map"' in fragment
     assert "\nBorn in log\n" in fragment
     assert "Traceback" not in fragment

@@ -11,16 +11,14 @@ from typing import Any
 
 import numpy as np
 
+from finitely.checkpoints.screening import is_finite
 from finitely.checkpoints.tensors import Array, Tensor, blocks
-from finitely.kernels.formats import NON_FINITE
-from finitely.numpy import scans
 from finitely.numpy.maps import Mapper
 from finitely.numpy.views import dtype_named
 from finitely.report import words
 from finitely.report.scan import TensorFinding
 from finitely.summary import Summary
 
-_SCANNED_BYTES = 1 << 25
 _COUNTED_VALUES = 1 << 18
 # A best score so far, or the range of a quantization observer, starts as an infinity.
 _STARTS_INFINITE = re.compile(r"(?<![a-z])(best|worst|kth|min|max)(?![a-z])")
@@ -35,23 +33,16 @@ def examine(
         return
     shape = values.shape if tensor.whole_shape is None else tensor.whole_shape
     blank = TensorFinding("damage", checkpoint, file, tensor.key, values.dtype.name, shape, "")
-    found = [] if _is_finite(values, advance) else [_non_finite(tensor, values, blank)]
+    found = [] if is_finite(values, advance) else [_non_finite(tensor, values, blank)]
     if cast and values.dtype.name != cast:
         found += _lost_in_cast(values, cast, blank)
     for finding in found:
         yield _placed(finding, tensor, values)
 
 
-def _is_finite(values: Array, advance: Callable[[int], object]) -> bool:
-    in_memory_order = values.transpose(np.argsort(values.strides)[::-1])
-    kinds = 0
-    for block in blocks(in_memory_order, _SCANNED_BYTES // values.itemsize):
-        kinds = kinds or scans.kinds(block, NON_FINITE)
-        advance(block.nbytes)
-    return not kinds
-
-
 def _non_finite(tensor: Tensor, values: Array, blank: TensorFinding) -> TensorFinding:
+    from finitely.numpy import scans  # Numba, which a clean file does not wait for
+
     total, start, first = Summary(), 0, None
     mapper = Mapper(values.shape or (1,))
     for block in blocks(np.atleast_1d(values), _COUNTED_VALUES):

@@ -19,6 +19,12 @@ def say(text: str) -> None:
         print(text, file=sys.__stderr__, flush=True)
 
 
+def tell(text: str) -> None:
+    """Print a result, spelling out what the terminal's encoding lacks."""
+    encoding = sys.stdout.encoding
+    print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+
+
 def complain(message: str) -> None:
     say(printable(f"finitely: {message}".replace("\n", " ")))
 

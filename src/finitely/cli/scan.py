@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from finitely.cli.exits import CLEAN, FINDING, WRONG_CALL, complain, writable_report
+from finitely.cli.exits import CLEAN, FINDING, WRONG_CALL, complain, tell, writable_report
 
 if TYPE_CHECKING:
     from finitely.checkpoints.discovery import Group
@@ -61,7 +61,7 @@ def scan(
     clean = filter(None, map(text.last_clean, text.series_of(checkpoints)))
     remarks = [one for one in found if not one.is_fault]
     result = text.Scan(checkpoints, remarks, [one.path for one in clean], cast)
-    print(text.render_ending(result, findings))
+    tell(text.render_ending(result, findings))
 
     states = {file.state for checkpoint in checkpoints for file in checkpoint.files}
     is_wrong = "unreadable" in states or "read" not in states
@@ -89,7 +89,7 @@ def _scan_all(groups: list[Group], cast: str) -> tuple[list[Checkpoint], list[Te
         with progress.part(group.path.name, size) as advance:
             checkpoint, found = scan_checkpoint(group, cast, advance)
         if checkpoint.state != "unreadable" or not is_one_file(checkpoint) or found:
-            print(render_checkpoint(checkpoint, found), flush=True)
+            tell(render_checkpoint(checkpoint, found))
         for file in checkpoint.files:
             if file.state == "unreadable":
                 complain(f"cannot read {file.path}: {file.problem}")

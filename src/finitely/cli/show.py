@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from finitely.cli.exits import CLEAN, FINDING, writable_report
+from finitely.cli.exits import CLEAN, FINDING, tell, writable_report
 
 if TYPE_CHECKING:
     from finitely.report.stored import Report
@@ -39,7 +39,7 @@ def show(
         raise typer.TyperException(message) from None
     except OSError as error:
         raise typer.TyperException(f"cannot write {report}: {error.strerror}") from None
-    print(text)
+    tell(text)
     return FINDING if loaded.findings else CLEAN
 
 

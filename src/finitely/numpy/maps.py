@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from finitely.report.finding import Map
 
 MOST_ROWS, MOST_COLUMNS = 32, 64
+_WIDE, _LARGE = 16, 1 << 16
 _INF, _NAN = 1, 2
 _LETTERS = bytes.maketrans(bytes(range(4)), b".inn")
 
@@ -40,15 +41,20 @@ class Mapper:
         return Map(self.shape, dtype, self.height, self.width, rows)
 
     def _shrunk(self, mask: Any, row: int, column: int) -> Any:
-        if self.height > 1:  # `reduceat` would go down each column, many times slower
-            tops = range(-(row % self.height), len(mask), self.height)
-            bands = [mask[max(top, 0) : top + self.height] for top in tops]
-            mask = np.array([np.logical_or.reduce(band) for band in bands])
+        tops = _cuts(row, self.height, len(mask))
+        if mask.shape[1] >= _WIDE and mask.size >= _LARGE:
+            # `reduceat` would go down each column, many times slower.
+            mask = np.array([np.logical_or.reduce(band) for band in np.split(mask, tops[1:])])
+        elif self.height > 1:
+            mask = np.logical_or.reduceat(mask, tops)
         if self.width > 1:
-            lefts = np.arange(-(column % self.width), mask.shape[1], self.width)
-            lefts[0] = 0
-            mask = np.logical_or.reduceat(mask, lefts, axis=1)
+            mask = np.logical_or.reduceat(mask, _cuts(column, self.width, mask.shape[1]), axis=1)
         return mask
+
+
+def _cuts(start: int, step: int, length: int) -> list[int]:
+    """Where cells begin, within a block that itself begins at `start`."""
+    return [0, *range(step - start % step, length, step)]
 
 
 def map_of(values: NDArray[Any], inf: Mask | None, nan: Mask | None) -> Map | None:
