@@ -82,12 +82,13 @@ def bench(*arguments):
 def test_json_and_exit_3_for_a_wrong_function():
     mine = "scipy.special:softmax"
     options = "--framework", "numpy", "--shape", "4x100", "--peer", "scipy"
-    run = bench(mine, *options, "--op", "log_softmax", "--json")
+    run = bench(mine, *options, "--peer", "paddle", "--op", "log_softmax", "--json")
     assert run.returncode == 3, run.stderr
     [result] = json.loads(run.stdout)["results"]
     assert {entry["name"]: entry["status"] for entry in result["entries"]} == {
         "finitely": "ranked",
         "scipy": "ranked",
+        "paddle": "wrong",  # it clips at -64
         "plain copy": "baseline",
         mine: "wrong",
     }

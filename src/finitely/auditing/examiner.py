@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -102,7 +103,9 @@ class Examiner:
         return list(dict.fromkeys(cases))
 
     def verdict(self, case: Case) -> Verdict:
-        return self.judge.verdict(case, self.devices)
+        # Odd inputs draw warnings, from the reference too, and a test may make those errors.
+        with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
+            return self.judge.verdict(case, self.devices)
 
     def simpler(self, case: Case) -> list[Case]:
         return [other for other in self.sweep.simpler(case) if other != case]

@@ -36,7 +36,6 @@ class Judge:
     def arguments(self, case: Case) -> dict[str, Any]:
         return {o.name: o.make(self.sweep.scope) for o in self.sweep.operands(case)}
 
-    @np.errstate(all="ignore")
     def verdict(self, case: Case, devices: Sequence[str]) -> Verdict:
         arguments, verdict = self.arguments(case), Verdict()
         if not self.oracle.accepts(list(arguments.values())):

@@ -101,6 +101,7 @@ class Peer(NamedTuple):
 
 PEERS = {
     "torch": Peer(("torch",), ORACLES, functools.partial(_framework, "torch"), True, True),
+    "paddle": Peer(("paddle",), ORACLES, functools.partial(_framework, "paddle"), True),
     "jax": Peer(("jax",), ORACLES, _jax, True),
     "onnxruntime": Peer(("onnxruntime", "onnx"), _ONNX_OPS, _onnx_runtime),
     "scipy": Peer(("scipy",), _SOFTMAXES, _scipy),

@@ -138,14 +138,17 @@ def _function(target: str) -> Callable[..., Any]:
 
 
 def _machine(contest: Contest) -> dict[str, object]:
+    import logging
     import platform
+    import warnings
     from importlib.metadata import version
 
     from finitely.benchmarking.peers import PEERS, usable_cpus
 
-    modules = ["finitely", contest.framework, *(PEERS[name].modules[0] for name in contest.peers)]
-    versions = {
-        name: version(name) if name == "finitely" else importlib.import_module(name).__version__
-        for name in modules
-    }
+    modules = [contest.framework, *(PEERS[name].modules[0] for name in contest.peers)]
+    # Importing Paddle warns, and turns on every other library's log.
+    logging.disable(logging.INFO)
+    with warnings.catch_warnings(action="ignore"):
+        versions = {name: importlib.import_module(name).__version__ for name in modules}
+    versions = {"finitely": version("finitely"), **versions}
     return {"cpus": usable_cpus(), "arch": platform.machine(), **versions}
