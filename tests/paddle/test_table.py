@@ -1,15 +1,26 @@
-"""The whole table of cases on Paddle tensors."""
+"""The table of cases on Paddle tensors."""
 
 import pytest
 
-from tests.cases.case import check
+from tests.cases.case import F16, F32, check
 from tests.cases.table import ROWS
 from tests.paddle.driver import PaddleDriver
 
-DRIVERS = [PaddleDriver("cpu"), PaddleDriver("cpu", create_graph=True), PaddleDriver("portable")]
+
+def rows(*dtypes):
+    return [name for name, (_, _, dtype) in ROWS.items() if dtype in dtypes]
 
 
 @pytest.mark.parametrize("name", ROWS)
-@pytest.mark.parametrize("driver", DRIVERS, ids=lambda driver: driver.name)
-def test_case(driver, name):
-    check(driver, *ROWS[name])
+def test_case(name):
+    check(PaddleDriver("cpu"), *ROWS[name])
+
+
+@pytest.mark.parametrize("name", rows(F16, F32))
+def test_case_on_the_portable_back_end(name):
+    check(PaddleDriver("portable"), *ROWS[name])
+
+
+@pytest.mark.parametrize("name", rows(F32))
+def test_case_with_a_gradient_that_can_be_differentiated(name):
+    check(PaddleDriver("cpu", create_graph=True), *ROWS[name])

@@ -14,7 +14,11 @@ Host = NDArray[Any]
 Array = Any
 
 # The module that is each framework's adapter.
-ADAPTERS = {"torch": "finitely.torch.auditing", "numpy": "finitely.numpy.auditing"}
+ADAPTERS = {
+    "torch": "finitely.torch.auditing",
+    "paddle": "finitely.paddle.auditing",
+    "numpy": "finitely.numpy.auditing",
+}
 
 
 class Form(NamedTuple):

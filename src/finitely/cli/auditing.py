@@ -27,7 +27,7 @@ def audit(
         ),
     ] = None,
     framework: Annotated[
-        str, typer.Option(metavar="NAME", help="Whose arrays it takes: torch or numpy.")
+        str, typer.Option(metavar="NAME", help="Whose arrays it takes: torch, paddle or numpy.")
     ] = "torch",
     reference: Annotated[
         str | None,

@@ -92,7 +92,7 @@ def report(
         planes = [*score(objective._replace(label_smoothing=0.0)), score(uniform)[0]]
     else:
         planes = [*score(objective)]
-    digits = (xp.stack(header) >> xp.arange(0, _DIGITS, logits) * _DIGIT_BITS) & 2**_DIGIT_BITS - 1
+    digits = (xp.stack(header) >> xp.arange(0, _DIGITS, logits) * _DIGIT_BITS) % 2**_DIGIT_BITS
     return xp.concat([*planes, xp.cast(digits, dtype).reshape([-1])])
 
 

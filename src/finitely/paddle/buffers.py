@@ -57,3 +57,11 @@ def as_array(x: Tensor) -> NDArray[Any]:
     x = x if on_host(x) else x.detach().cpu()
     strides = [stride * dtype.itemsize for stride in x.strides]
     return view_of(x.data_ptr(), x.shape, strides, dtype, owner=x.detach())
+
+
+def from_array(array: NDArray[Any], place: Any) -> Tensor:
+    """A copy. Paddle reads uint16 as bfloat16."""
+    array = np.array(array, order="C")
+    return paddle.to_tensor(
+        array.view("uint16") if array.dtype.name == "bfloat16" else array, place=place
+    )

@@ -4,6 +4,8 @@ An ordinary backward pass is one fused kernel. Under `create_graph` the gradient
 Paddle's ops instead, so that it can be differentiated in turn.
 """
 
+import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +13,7 @@ import paddle
 from paddle import Tensor
 from paddle.autograd import PyLayer
 
+from finitely.arguments import without_axis
 from finitely.kernels.backends import Layout, Objective
 from finitely.paddle import namespace as xp
 from finitely.paddle import operators
@@ -21,17 +24,40 @@ def needs_gradient(*tensors: Tensor) -> bool:
     return paddle.is_grad_enabled() and not all(tensor.stop_gradient for tensor in tensors)
 
 
-def save(ctx: Any, *tensors: Tensor) -> None:
+class Once:
+    """Paddle 3.3.1 crashes when `backward` reaches a `PyLayer` again. This hook raises first."""
+
+    context: Callable[[], object]
+
+    def __call__(self, upstream: Tensor) -> None:
+        if self.context() is None:
+            raise RuntimeError(
+                "finitely: Paddle cannot run backward() through this op twice; add the losses "
+                "and call it once, or use paddle.grad(..., retain_graph=True)"
+            )
+
+
+def apply(layer: type[PyLayer], *inputs: Any) -> Any:
+    once = Once()
+    results = layer.apply(once, *inputs)
+    first = results if isinstance(results, Tensor) else results[0]
+    if not first.stop_gradient:
+        first.register_hook(once)
+    return results
+
+
+def save(ctx: Any, once: Once, *tensors: Tensor) -> None:
+    once.context = weakref.ref(ctx)
     ctx.save_for_backward(*tensors)
     ctx.versions = [tensor.inplace_version for tensor in tensors]
 
 
-def saved(ctx: Any, op: str) -> tuple[Tensor, ...]:
+def saved(ctx: Any, op: str, position: int = 0) -> Tensor:
     """Paddle checks for in-place writes in its own ops, but not in a `PyLayer`."""
-    tensors: tuple[Tensor, ...] = ctx.saved_tensor()
-    if any(t.inplace_version > version for t, version in zip(tensors, ctx.versions, strict=True)):
+    tensor = ctx.saved_tensor()[position]
+    if tensor.inplace_version > ctx.versions[position]:
         raise RuntimeError(f"{op}: a tensor that the gradient needs was changed in place since")
-    return tensors
+    return tensor
 
 
 def _wide(x: Tensor) -> Tensor:
@@ -44,36 +70,35 @@ def _like(gradient: Tensor, x: Tensor) -> Tensor:
 
 class _Softmax(PyLayer):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, axis: int, log: bool) -> Tensor:
+    def forward(ctx: Any, once: Once, x: Tensor, axis: int, log: bool) -> Tensor:
         result = operators.softmax(x, axis, log)
         ctx.axis, ctx.log = axis, log
-        save(ctx, x if x.element_size() == 2 else result)
+        # Not the result itself, which would hold its own node for good.
+        save(ctx, once, x, x if x.element_size() == 2 else result.detach())
         return result
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> Tensor:
-        (kept,) = saved(ctx, "log_softmax" if ctx.log else "softmax")
+        op = "log_softmax" if ctx.log else "softmax"
         if not paddle.is_grad_enabled():
-            return operators.softmax_backward(kept, upstream, ctx.axis, ctx.log)
-        if kept.element_size() == 2:
-            p = softmax(_wide(kept), ctx.axis, log=False)
-        else:
-            p = kept.exp() if ctx.log else kept
+            return operators.softmax_backward(saved(ctx, op, 1), upstream, ctx.axis, ctx.log)
+        x = saved(ctx, op)
+        p = softmax(_wide(x), ctx.axis, log=False)
         term = _wide(upstream) if ctx.log else p * _wide(upstream)
-        return _like(term - p * xp.sum(term, ctx.axis), kept)
+        return _like(term - p * xp.sum(term, ctx.axis), x)
 
 
 class _LogSumExp(PyLayer):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, axis: int) -> Tensor:
+    def forward(ctx: Any, once: Once, x: Tensor, axis: int) -> Tensor:
         ctx.axis, ctx.objective = axis, Objective(Layout.of(x.shape, axis).classes)
         _, result, ctx.statistics = operators.rows(x, ctx.objective, axis)
-        save(ctx, x)
+        save(ctx, once, x)
         return result
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> Tensor:
-        (x,) = saved(ctx, "logsumexp")
+        x = saved(ctx, "logsumexp")
         if not paddle.is_grad_enabled():
             return operators.rows_backward(
                 x, ctx.objective, ctx.axis, ctx.statistics, None, upstream
@@ -88,27 +113,45 @@ class Goal:
 
     objective: Objective
     axis: int
+    logits: Tensor
+    target: Tensor
 
 
 class _CrossEntropy(PyLayer):
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, target: Tensor, goal: Goal) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Any, once: Once, logits: Tensor, goal: Goal) -> tuple[Tensor, Tensor]:
         loss, logsumexp, ctx.statistics = operators.rows(logits, goal.objective, goal.axis)
-        ctx.goal, ctx.wanted = goal, (not logits.stop_gradient, not target.stop_gradient)
-        save(ctx, logits, target)
+        ctx.goal = goal
+        save(ctx, once, logits, goal.target)
         return loss, logsumexp
 
     @staticmethod
-    def backward(ctx: Any, of_loss: Tensor, of_lse: Tensor) -> tuple[Tensor | None, ...]:
-        (logits, target), goal = saved(ctx, "cross_entropy"), ctx.goal
-        by_logits = by_target = None
-        if paddle.is_grad_enabled() or ctx.wanted[1]:
-            by_logits, by_target = _spelled_out(logits, target, goal, of_loss, of_lse)
-        if ctx.wanted[0] and not paddle.is_grad_enabled():
-            by_logits = operators.rows_backward(
-                logits, goal.objective, goal.axis, ctx.statistics, of_loss, of_lse
-            )
-        return by_logits if ctx.wanted[0] else None, by_target if ctx.wanted[1] else None
+    def backward(ctx: Any, of_loss: Tensor, of_lse: Tensor) -> Tensor:
+        (logits, target), goal = (saved(ctx, "cross_entropy", n) for n in range(2)), ctx.goal
+        if paddle.is_grad_enabled():
+            return _spelled_out(logits, target, goal, of_loss, of_lse)[0]
+        return operators.rows_backward(
+            logits, goal.objective, goal.axis, ctx.statistics, of_loss, of_lse
+        )
+
+
+class _OfTarget(PyLayer):
+    """0, with the loss's gradient by a soft target.
+
+    `paddle.grad` refuses a gradient that it did not ask for, so each layer has one input.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, once: Once, target: Tensor, goal: Goal) -> Tensor:
+        ctx.goal = goal
+        save(ctx, once, goal.logits, target)
+        shape = without_axis(target.shape, goal.axis)
+        return paddle.zeros(shape, working_type(goal.logits), device=target.place)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> Tensor | None:
+        logits, target = (saved(ctx, "cross_entropy", n) for n in range(2))
+        return _spelled_out(logits, target, ctx.goal, upstream, upstream)[1]
 
 
 def _spelled_out(
@@ -139,17 +182,22 @@ def _spelled_out(
 
 
 def softmax(x: Tensor, axis: int, log: bool) -> Tensor:
-    return _Softmax.apply(x, axis, log) if needs_gradient(x) else operators.softmax(x, axis, log)
+    return apply(_Softmax, x, axis, log) if needs_gradient(x) else operators.softmax(x, axis, log)
 
 
 def logsumexp(x: Tensor, axis: int) -> Tensor:
     if needs_gradient(x):
-        return _LogSumExp.apply(x, axis)
+        return apply(_LogSumExp, x, axis)
     return operators.rows(x, Objective(Layout.of(x.shape, axis).classes), axis)[1]
 
 
-def cross_entropy(logits: Tensor, target: Tensor, goal: Goal) -> tuple[Tensor, Tensor]:
+def cross_entropy(
+    logits: Tensor, target: Tensor, axis: int, objective: Objective
+) -> tuple[Tensor, Tensor]:
     """Each row's loss and logsumexp."""
-    if needs_gradient(logits, target):
-        return tuple(_CrossEntropy.apply(logits, target, goal))
-    return operators.rows(logits, goal.objective, goal.axis)[:2]
+    goal = Goal(objective, axis, logits, target)
+    if needs_gradient(logits):
+        loss, lse = apply(_CrossEntropy, logits, goal)
+    else:
+        loss, lse, _ = operators.rows(logits, objective, axis)
+    return loss + apply(_OfTarget, target, goal) if needs_gradient(target) else loss, lse

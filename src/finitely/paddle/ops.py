@@ -51,8 +51,8 @@ def cross_entropy(
     logits = checked_floats(op, "logits", logits, None, auto_cast=False)
     target, weight = loss_operands(op, logits, target, weight)
     arguments.check_loss_shapes(op, logits.shape, axis, target, target.is_floating_point(), weight)
-    goal = derivatives.Goal(objective_of(logits.shape[axis], target, weight, options), axis)
-    loss, lse = derivatives.cross_entropy(logits, target, goal)
+    objective = objective_of(logits.shape[axis], target, weight, options)
+    loss, lse = derivatives.cross_entropy(logits, target, axis, objective)
     return reduce_rows(loss, lse, target, weight, options)
 
 

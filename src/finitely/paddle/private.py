@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -54,7 +54,11 @@ def model_parallel_group() -> Any:
 OPS, LEGACY_OPS = paddle._C_ops, paddle._legacy_C_ops
 RUN_BACKWARD = core.eager, "run_backward"
 RUN_GRAD = core.eager, "run_partial_grad"
-READ_BATCH = core.eager, "read_next_tensor_list"
+FLATTEN_BATCH = [
+    (module, "_flatten_batch")
+    for module in (paddle.io.dataloader.worker, paddle.io.dataloader.dataloader_iter)
+]
+RESTORE_BATCH = paddle.io.dataloader.dataloader_iter, "_restore_batch"
 TO_TENSOR = paddle.tensor.creation, "_to_tensor_non_static"
 GET_ITEM, SET_ITEM, COPY_TO = "_getitem_dygraph", "_setitem_dygraph", "_copy_to"
 WORKER_LOOP = paddle.io.dataloader.worker._worker_loop
@@ -145,3 +149,58 @@ def gradient_clip(optimizer: Any) -> Any:
 
 def loss_scale(scaler: Any) -> float:
     return float(scaler._scale.item())
+
+
+# `watch` and `audit`.
+Parameter = framework.EagerParamBase
+
+
+def unwrapped(model: Any) -> Any:
+    return model._layers if isinstance(model, paddle.DataParallel) else model
+
+
+def buffers_and_statistics(layer: Any) -> list[tuple[str, Tensor]]:
+    """Of this layer alone."""
+    statistics = [item for item in layer._parameters.items() if is_statistic(item[0])]
+    return [item for item in (*layer._buffers.items(), *statistics) if item[1] is not None]
+
+
+def random_state(device: str) -> list[Any]:
+    """As JSON."""
+    return [state.__getstate__() for state in paddle.get_rng_state(device)]
+
+
+def set_random_state(device: str, states: list[Any]) -> None:
+    rebuilt = [core.GeneratorState.__new__(core.GeneratorState) for _ in states]
+    for state, fields in zip(rebuilt, states, strict=True):
+        state.__setstate__(tuple(fields))
+    paddle.set_rng_state(rebuilt, device)
+
+
+def auto_cast_options() -> dict[str, str]:
+    tracer = framework._dygraph_tracer()
+    return (
+        {"level": tracer._amp_level.name, "dtype": tracer._amp_dtype} if is_auto_casting() else {}
+    )
+
+
+@contextmanager
+def scale_of_one(scaler: Any) -> Iterator[None]:
+    if scaler is None:
+        yield
+        return
+    scale, scaler._scale = scaler._scale, paddle.ones_like(scaler._scale)
+    try:
+        yield
+    finally:
+        scaler._scale = scale
+
+
+def strided_view(
+    block: Tensor, shape: Sequence[int], strides: Sequence[int], offset: int
+) -> Tensor:
+    """`as_strided` counts bytes from the start of the storage, and has no 0-d views."""
+    if not shape:
+        return block[offset].detach()
+    start = byte_offset(block) + offset * block.element_size()
+    return block.as_strided(list(shape), list(strides), start).detach()

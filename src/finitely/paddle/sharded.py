@@ -34,7 +34,9 @@ class Exchange:
 
 class _ShardedRows(PyLayer):
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, call: Exchange) -> tuple[Tensor, Tensor]:
+    def forward(
+        ctx: Any, once: derivatives.Once, logits: Tensor, call: Exchange
+    ) -> tuple[Tensor, Tensor]:
         layout = Layout.of(logits.shape, call.axis)
         with operators.backend_for(logits) as backend:
             plain = buffers.plain(logits)
@@ -44,14 +46,14 @@ class _ShardedRows(PyLayer):
             merged = shards.merge(reports, call.objective, shape, call.may_pad)
         call.objective = call.objective._replace(class_count=merged.class_count)
         ctx.call, call.statistics = call, buffers.plain(merged.statistics)
-        derivatives.save(ctx, logits)
+        derivatives.save(ctx, once, logits)
         return merged.loss, merged.logsumexp
 
     @staticmethod
     def backward(ctx: Any, of_loss: Tensor, of_lse: Tensor) -> Tensor:
         if paddle.is_grad_enabled():
             raise NotImplementedError(f"{OP}: on Paddle it has no second derivative")
-        (logits,), call = derivatives.saved(ctx, OP), ctx.call
+        logits, call = derivatives.saved(ctx, OP), ctx.call
         return operators.rows_backward(
             logits, call.objective, call.axis, call.statistics, of_loss, of_lse
         )
@@ -59,7 +61,7 @@ class _ShardedRows(PyLayer):
 
 def rows(logits: Tensor, call: Exchange) -> tuple[Tensor, Tensor]:
     """Each row's loss and logsumexp."""
-    return tuple(_ShardedRows.apply(logits, call))
+    return tuple(derivatives.apply(_ShardedRows, logits, call))
 
 
 def softmax(logits: Tensor, call: Exchange) -> Tensor:

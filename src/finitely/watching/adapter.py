@@ -13,7 +13,10 @@ from finitely.tracing.framework import Array, Tensor
 Value = TypeVar("Value")
 
 # By the package of a model's base class. Each has `Adapter(models, optimizers, scaler, group)`.
-ADAPTERS = {"torch": "finitely.torch.watching.adapter"}
+ADAPTERS = {
+    "torch": "finitely.torch.watching.adapter",
+    "paddle": "finitely.paddle.watching.adapter",
+}
 
 
 class HeldBuffers(NamedTuple):

@@ -7,7 +7,16 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
-from finitely.paddle.guard import arrivals, backward, fixes, layers, ops, readouts, training
+from finitely.paddle.guard import (
+    arrivals,
+    backward,
+    fixes,
+    layers,
+    loaders,
+    ops,
+    readouts,
+    training,
+)
 from finitely.paddle.guard.framework import Paddle
 from finitely.paddle.guard.threads import here
 from finitely.patching import shared
@@ -25,7 +34,7 @@ NO_HEADROOM = "Headroom is not measured on Paddle."
 @contextmanager
 def _hooks() -> Iterator[None]:
     with ExitStack() as stack:
-        for part in (ops, arrivals, backward, layers, readouts, training):
+        for part in (ops, arrivals, backward, layers, loaders, readouts, training):
             part.install(stack)
         yield
 
@@ -54,4 +63,4 @@ class Attachment:
             here.session = outer
 
     def moved_to(self, process: Any) -> None:
-        arrivals.in_new_process(self.session, process)
+        loaders.in_new_process(self.session, process)

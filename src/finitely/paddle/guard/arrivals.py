@@ -1,8 +1,7 @@
-"""Hooks on the ways into Paddle: NumPy and Python, files, and data loaders."""
+"""Hooks on the ways into Paddle: NumPy, Python and files."""
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from contextlib import ExitStack
 from typing import Any
@@ -16,14 +15,12 @@ from finitely.paddle.guard.threads import Unobserved, attend, live_session
 from finitely.paddle.scans import kinds_in_place as kinds
 from finitely.patching import Function, patched
 from finitely.tracing.session import Session
-from finitely.tracing.trails import Moment
 
 
 def install(stack: ExitStack) -> None:
     stack.enter_context(patched(*private.TO_TENSOR, _converting))
     stack.enter_context(patched(paddle.Tensor, "__init__", _constructing))
     stack.enter_context(patched(paddle, "load", functools.partial(_bringing, "load", "load")))
-    stack.enter_context(patched(*private.READ_BATCH, _loading))
 
 
 def _converting(convert: Function) -> Function:
@@ -45,7 +42,7 @@ def _bringing(op: str, way: str, function: Function) -> Function:
             return function(*args, **kwargs)
         with Unobserved():
             result = function(*args, **kwargs)
-        attend(session, _arrived, session, result, op, way)
+        attend(session, arrived, session, result, op, way)
         return result
 
     return bring
@@ -56,40 +53,15 @@ def _constructing(initialise: Function) -> Function:
         initialise(tensor, *args, **kwargs)
         data = args[0] if args else kwargs.get("value")
         if isinstance(data, np.ndarray) and (session := live_session()):
-            attend(session, _arrived, session, tensor, "Tensor", "numpy")
+            attend(session, arrived, session, tensor, "Tensor", "numpy")
 
     return construct
 
 
-def _loading(read: Function) -> Function:
-    def read_batch(*args: Any) -> Any:
-        batch = read(*args)
-        if session := live_session():
-            attend(session, _batch_arrived, session, batch)
-        return batch
-
-    return read_batch
-
-
-def _batch_arrived(session: Session, batch: Any) -> None:
-    # The loader's thread may have made these very tensors, with ops that were traced.
-    known = [t for t in parts(batch) if kinds(t) and getattr(session.tracer.shadow(t), "kinds", 0)]
-    news = [tensor for tensor in parts(batch) if not any(tensor is other for other in known)]
-    _arrived(session, news, "DataLoader", "numpy")
-
-
-def _arrived(session: Session, nest: Any, op: str, way: str) -> None:
+def arrived(session: Session, nest: Any, op: str, way: str) -> None:
     tracer = session.tracer
     for tensor in parts(nest):
         tracer.ledger.forget(key(tensor))  # its address may be that of a dead tensor
         if found := kinds(tensor):
             at = tracer.situation(op)
             session.strict(at, tracer.arrive(tensor, found, at, "input", way), found)
-
-
-def in_new_process(session: Session, process: Any) -> None:
-    """A data worker cannot know which step will use its batch."""
-    if private.WORKER_LOOP in vars(process).values():
-        session.clock.moment = Moment(session.clock.moment.step, pending=True)
-        session.settings = dataclasses.replace(session.settings, steps=None)
-        session.refresh()

@@ -25,6 +25,7 @@ from finitely.tracing.sites import site_of
 
 
 def install(stack: ExitStack) -> None:
+    stack.callback(NODES.sweep)
     stack.enter_context(patched(*private.RUN_BACKWARD, functools.partial(_following, True)))
     stack.enter_context(patched(*private.RUN_GRAD, functools.partial(_following, False)))
     stack.enter_context(overridden(PyLayer, "apply", _apply))
@@ -81,7 +82,7 @@ class Pass:
     def release(self) -> None:
         for pointer in self.edges:
             if (record := NODES.get(pointer)) is not None and record.kept:
-                record.kept = {}
+                record.kept.clear()
 
 
 def _op_of(node_name: str) -> str:
@@ -118,7 +119,7 @@ def _following(accumulates: bool, run: Function) -> Function:
         if outer is not None:
             # Its nodes are freed now, and another inner pass may get their addresses.
             for pointer in running.edges.keys() - before:
-                if pointer in NODES:
+                if NODES.get(pointer):
                     del running.edges[pointer]
             return results
         if not args[1 if accumulates else 2]:  # the graph is not retained
@@ -188,7 +189,7 @@ def _following_py_layer(backward: Function) -> Function:
                 gradients = backward(context, *upstreams)
             finally:
                 here.node = outer
-        record(gradients if isinstance(gradients, tuple | list) else (gradients,), upstreams)
+        record.ran(gradients if isinstance(gradients, tuple | list) else (gradients,), upstreams)
         return gradients
 
     return run

@@ -18,6 +18,7 @@ from finitely.kernels.formats import NON_FINITE
 from finitely.paddle import buffers, private
 from finitely.paddle.guard.framework import key, parts, region
 from finitely.paddle.guard.plans import Plan
+from finitely.paddle.guard.registry import Nodes
 from finitely.paddle.guard.threads import attend, here
 from finitely.paddle.scans import kinds_in_place as kinds
 from finitely.tracing.calls import Call, Flow, Operand
@@ -34,10 +35,10 @@ _FARTHEST_MASK = 4
 
 
 class Node:
-    """It is its node's hook, and so lives as long as the node."""
+    """What is known of one of Paddle's nodes."""
 
     __slots__ = (
-        "__weakref__",
+        "hook",
         "is_traced_whole",
         "kept",
         "op",
@@ -55,10 +56,14 @@ class Node:
 
     def attach(self, node: Any) -> None:
         self.pointer = node.node_ptr()
-        NODES[self.pointer] = self
-        private.call_after(node, self)
+        self.hook: Any = self.ran
+        private.call_after(node, self.hook)
+        NODES.add(self)
 
-    def __call__(self, gradients: tuple[Any, ...], upstreams: tuple[Any, ...]) -> tuple[None, ...]:
+    def is_alive(self) -> bool:
+        return sys.getrefcount(self.hook) > 2  # beside ours and the call's, the node's
+
+    def ran(self, gradients: tuple[Any, ...], upstreams: tuple[Any, ...]) -> tuple[None, ...]:
         session, running = here.session, here.backward
         if session is not None and running is not None and session.live:
             try:
@@ -133,8 +138,7 @@ class Node:
         return False
 
 
-# By the address of Paddle's node.
-NODES: weakref.WeakValueDictionary[int, Node] = weakref.WeakValueDictionary()
+NODES = Nodes()
 # By id. Paddle has no way from the node that accumulates a gradient to its tensor.
 LEAVES: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
@@ -151,20 +155,20 @@ def remember(plan: Plan, args: tuple[Any, ...], result: Any) -> None:
             setattr(context, RECORD, record)
     note_leaves(args)
     if plan.has_poles and isinstance(result, Tensor):
-        # What the causes will ask for. `detach` shares the memory and drops the graph.
+        # What the causes will ask for.
         names = ("self", "other") if plan.base in ("divide", "pow", "atan2") else ("self",)
         if plan.writes or plan.base in ("sqrt", "std", "norm"):
-            record.kept = {"result": result.detach()}
+            NODES.keep(record, {"result": result})
         else:
             operands = zip(names, args, strict=False)
-            record.kept = {name: x.detach() for name, x in operands if isinstance(x, Tensor)}
+            NODES.keep(record, {name: x for name, x in operands if isinstance(x, Tensor)})
 
 
 def new_node(result: Any) -> Any:
     for output in result if isinstance(result, tuple | list) else (result,):
         if isinstance(output, Tensor) and not output.stop_gradient and not output.is_leaf:
             node = private.node_of(output)
-            if node is not None and node.node_ptr() not in NODES:
+            if node is not None and NODES.get(node.node_ptr()) is None:
                 return node
     return None
 
@@ -191,7 +195,7 @@ def keep_bad_values(
     for position, value in enumerate(values):
         shadow = None if value.data_ptr() in known else session.tracer.shadow(value)
         if shadow and shadow.kinds and (multiplies or not all(map(is_mask, shadow.trails))):
-            record.kept[f"saved tensor {position}"] = value.detach()
+            NODES.keep(record, {f"saved tensor {position}": value})
 
 
 def inherit(session: Session, gradient: Tensor, arrived: Sequence[Stain]) -> None:
