@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from finitely.auditing import targets
+
 ROOT = Path(__file__).parents[2]
 QUICK = "--sweep", "small", "--dtype", "float32"
 
@@ -18,15 +20,15 @@ def audit(*arguments, cwd=ROOT):
 
 @pytest.mark.usefixtures("c_library")
 @pytest.mark.parametrize(
-    ("kernel", "summary", "case"),
+    ("kernel", "options", "summary", "case"),
     [
-        ("segfaults", "Segmentation fault", "float32 [1, 33], values: random"),
-        ("hangs", "did not return within", "float32 [1, 2], values: NaN first"),
+        ("segfaults", [], "Segmentation fault", "float32 [1, 33], values: random"),
+        ("hangs", ["--timeout", 2], "did not return within", "float32 [1, 2], values: NaN first"),
     ],
 )
-def test_the_audit_outlives_the_kernel(kernel, summary, case, tmp_path):
+def test_the_audit_outlives_the_kernel(kernel, options, summary, case, tmp_path):
     path = tmp_path / "out.json"
-    run = audit(f"tests.auditing.c_kernels:{kernel}", *QUICK, "--timeout", 2, "--report", path)
+    run = audit(f"tests.auditing.c_kernels:{kernel}", *QUICK, *options, "--report", path)
     assert run.returncode == 3, run.stderr
     crash, later = json.loads(path.read_text())["findings"]
     assert (crash["kind"], crash["case"]) == ("crash", case)
@@ -68,9 +70,7 @@ def test_a_clean_audit_exits_0():
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["numpy"], "expected MODULE:FUNCTION"),
         (["absent:f"], "cannot import absent: ModuleNotFoundError"),
-        (["numpy:absent"], "numpy has no 'absent'"),
         (["numpy:tanh", "--timeout", "0"], "--timeout must be above 0"),
     ],
 )
@@ -79,3 +79,17 @@ def test_a_wrong_call_is_one_line_and_exit_2(arguments, message):
     assert run.returncode == 2
     assert message in run.stderr
     assert run.stderr.count("\n") == 1
+
+
+@pytest.mark.parametrize(
+    ("target", "message"),
+    [
+        ("numpy", "expected MODULE:FUNCTION"),
+        ("numpy:absent", "numpy has no 'absent'"),
+        ("absent.py:f", "cannot open 'absent.py'"),
+    ],
+)
+def test_a_target_that_cannot_be_loaded(target, message, monkeypatch):
+    monkeypatch.setattr(sys, "path", sys.path[:])
+    with pytest.raises(ValueError, match=message):
+        targets.load(target)
