@@ -298,7 +298,9 @@ def test_a_worker_process_sends_the_origin_with_its_batch(tmp_path):
 
         model = paddle.nn.Linear(4, 1)
         optimizer = paddle.optimizer.SGD(parameters=model.parameters())
-        for batch in paddle.io.DataLoader(Clips(), batch_size=4, num_workers=2):
+        # With shared memory, Paddle's workers crash on a data set of tensors.
+        loader = paddle.io.DataLoader(Clips(), batch_size=4, num_workers=2, use_shared_memory=False)
+        for batch in loader:
             model(batch).mean().backward()
             optimizer.step()
             optimizer.clear_grad()

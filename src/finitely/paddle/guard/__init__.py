@@ -26,8 +26,12 @@ from finitely.tracing.session import Session
 if TYPE_CHECKING:
     from finitely.guarding import Guard
 
-NEVER_DEFERRED = "On Paddle the guard is never deferred: it reads the scan of each op at once."
-NO_HEADROOM = "Headroom is not measured on Paddle."
+# The settings that only the guard on torch has.
+_LACKING = {
+    "deferred": "On Paddle the guard is never deferred: it reads the scan of each op at once.",
+    "headroom": "Headroom is not measured on Paddle.",
+    "check_inputs": "On Paddle, ops are not checked for writing to their inputs.",
+}
 
 
 @shared
@@ -47,8 +51,8 @@ class Attachment:
 
         settings = guard.settings
         self.session = Session(Paddle(), dataclasses.replace(settings, deferred=False), deliver)
-        for asked, remark in (settings.deferred, NEVER_DEFERRED), (settings.headroom, NO_HEADROOM):
-            if asked:
+        for setting, remark in _LACKING.items():
+            if getattr(settings, setting):
                 self.session.inquest.remarks[remark] = None
 
     def hooks(self) -> AbstractContextManager[None]:

@@ -53,7 +53,8 @@ _storages_lock = threading.Lock()
 def region(tensor: Tensor) -> Region:
     address, item = key(tensor), tensor.element_size()
     with _storages_lock:
-        storage = _storages[address] = _storages.pop(address, None) or _Storage()
+        storage = _storages.setdefault(address, _Storage())
+        _storages.move_to_end(address)
         if len(_storages) > MOST_STORAGES:
             _storages.popitem(last=False)
     capacity, strides = private.storage_bytes(tensor) // item, tuple(tensor.strides)

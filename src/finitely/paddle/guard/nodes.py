@@ -88,7 +88,8 @@ class Node:
                 for part in parts(outputs):
                     if key(part) not in handed_on:  # its address may be that of a dead tensor
                         tracer.ledger.forget(key(part))
-                session.op_ran(call, parts(outputs), in_place=False, grad=True)
+                for part in parts(outputs):
+                    session.op_ran(_towards(call, part), [part], in_place=False, grad=True)
             stains = [[tracer.look(part, self.op) for part in parts(out)] for out in outputs]
         finally:
             here.node = outer
@@ -208,6 +209,12 @@ def inherit(session: Session, gradient: Tensor, arrived: Sequence[Stain]) -> Non
         tracer.ledger.forget(key(gradient))
         stain = Stain(buffers.as_array(gradient), found, [])
         tracer.record(gradient, replace(stain, trails=[max(trails, key=lambda t: t.weight)]))
+
+
+def _towards(call: Call, gradient: Tensor) -> Call:
+    """The gradient of an operand that was broadcast is a sum, and so not pointwise."""
+    sizes = (buffers.size(operand.tensor) for operand in call.operands)
+    return replace(call, flow=Flow.ALL) if buffers.size(gradient) < max(sizes, default=0) else call
 
 
 def _flat(slots: Any) -> Iterator[Tensor | None]:

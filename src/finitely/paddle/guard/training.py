@@ -23,7 +23,7 @@ def install(stack: ExitStack) -> None:
             stack.enter_context(patched(kind, method, functools.partial(_stepping, method)))
 
     def subclass(kind: type, /, **options: Any) -> None:
-        super(Optimizer, kind).__init_subclass__(**options)  # type: ignore[arg-type]
+        super(Optimizer, kind).__init_subclass__(**options)
         follow(kind)
 
     for kind in _with_subclasses(Optimizer):
