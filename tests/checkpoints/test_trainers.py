@@ -6,6 +6,7 @@ import lightning
 import pytest
 import torch
 import transformers
+from huggingface_hub import hf_hub_download
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -65,3 +66,9 @@ def test_a_folder_of_lightning(scan):
     run = scan("out")
     assert run.out.endswith("Last clean checkpoint: out/epoch=1-step=8.ckpt\n")
     assert "state_dict.layer.weight" in run.found()
+
+
+def test_pretrained_distilgpt2(scan):
+    run = scan(hf_hub_download("distilbert/distilgpt2", "model.safetensors"), "--cast", "float16")
+    assert run.code == 0
+    assert run.out.endswith("No damage in 82 tensors; none would overflow float16.\n")

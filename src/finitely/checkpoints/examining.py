@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from finitely.checkpoints.screening import is_finite
-from finitely.checkpoints.tensors import Array, Tensor, blocks
+from finitely.checkpoints.tensors import Array, Tensor, as_numbers, blocks, type_name
 from finitely.numpy.maps import Mapper
 from finitely.numpy.views import dtype_named
 from finitely.report import words
@@ -32,9 +32,9 @@ def examine(
     if values is None or not values.size:
         return
     shape = values.shape if tensor.whole_shape is None else tensor.whole_shape
-    blank = TensorFinding("damage", checkpoint, file, tensor.key, values.dtype.name, shape, "")
+    blank = TensorFinding("damage", checkpoint, file, tensor.key, type_name(values), shape, "")
     found = [] if is_finite(values, advance) else [_non_finite(tensor, values, blank)]
-    if cast and values.dtype.name != cast:
+    if cast and blank.dtype != cast:
         found += _lost_in_cast(values, cast, blank)
     for finding in found:
         yield _placed(finding, tensor, values)
@@ -141,7 +141,7 @@ def _lost_in_cast(values: Array, cast: str, blank: TensorFinding) -> Iterator[Te
 def _widened(block: Array) -> Array:
     """NumPy is slow at the narrow types."""
     with np.errstate(invalid="ignore"):
-        return block.astype(np.float32) if block.itemsize < 4 else block
+        return as_numbers(block).astype(np.float32) if block.itemsize < 4 else block
 
 
 def _index(position: int, values: Array) -> tuple[int, ...]:

@@ -7,8 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from finitely.checkpoints import pickles
-from finitely.checkpoints.tensors import Array, Tensor
-from finitely.numpy.views import dtype_named
+from finitely.checkpoints.tensors import Array, Tensor, float_type
 
 SUFFIXES = (".pdparams", ".pdopt")
 
@@ -16,7 +15,7 @@ SUFFIXES = (".pdparams", ".pdopt")
 class _PaddleArray(pickles.NumpyArray):
     def tensors(self, key: str) -> Iterator[Tensor]:
         if self.dtype == np.uint16:  # how Paddle stores bfloat16
-            yield Tensor(key, self.values(key).view(dtype_named("bfloat16")))
+            yield Tensor(key, self.values(key).view(np.dtype(float_type("bfloat16"))))
         else:
             yield from super().tensors(key)
 

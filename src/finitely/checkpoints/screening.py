@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from finitely.checkpoints.tensors import Array, blocks
+from finitely.checkpoints.tensors import Array, as_numbers, blocks, type_name
 from finitely.kernels.formats import FORMATS
 
 _MAPPED_BYTES = 1 << 25
@@ -31,11 +31,11 @@ def is_finite(values: Array, advance: Callable[[int], object]) -> bool:
 
 
 def _block_is_finite(block: Array) -> bool:
-    format = FORMATS.get(block.dtype.name)
+    format = FORMATS.get(type_name(block))
     if format is None or format.infinity is None or not block.dtype.isnative:
         from finitely.numpy import scans
 
-        return not scans.kinds(block)
+        return not scans.kinds(as_numbers(block))
     bits = block.ravel().view(f"u{format.size}")
     is_below = functools.partial(_is_below, format.infinity)
     if bits.nbytes <= _THREADS * _CACHED_BYTES:

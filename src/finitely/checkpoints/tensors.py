@@ -56,8 +56,24 @@ def part(data: Array, start: int, size: int, what: str) -> Array:
 
 
 def float_type(name: str) -> np.dtype[Any] | None:
-    """The dtype of that name, if it can hold a NaN."""
-    return dtype_named(name) if name in FORMATS else None
+    """The dtype of that name, if it can hold a NaN.
+
+    One that NumPy lacks is labelled bits, which spares a clean file the slow import of ml_dtypes.
+    """
+    if name not in FORMATS:
+        return None
+    if name in np.sctypeDict:
+        return np.dtype(name)
+    return np.dtype(f"u{FORMATS[name].size}", metadata={"name": name})
+
+
+def type_name(values: Array) -> str:
+    label = values.dtype.metadata
+    return str(label["name"] if label else values.dtype.name)
+
+
+def as_numbers(values: Array) -> Array:
+    return values.view(dtype_named(type_name(values))) if values.dtype.metadata else values
 
 
 def view(

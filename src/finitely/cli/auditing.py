@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, cast
 
 import typer
 
-from finitely.cli.exits import CLEAN, FINDING, writable_report
+from finitely.cli.exits import CLEAN, FINDING, ReportOption
 
 if TYPE_CHECKING:
     from finitely.auditing.examiner import Examiner
@@ -53,12 +52,7 @@ def audit(
     timeout: Annotated[
         float, typer.Option(metavar="SECONDS", help="A call that takes longer is a hang.")
     ] = 30,
-    report: Annotated[
-        Path | None,
-        typer.Option(
-            metavar="FILE", callback=writable_report, help="Write the report, as .json or .html."
-        ),
-    ] = None,
+    report: ReportOption = None,
 ) -> int:
     """Check a kernel for stray writes, clipping, wrong values and crashes."""
     from finitely.auditing.campaign import Campaign

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from pathlib import Path
+from typing import Annotated
 
 import typer
 
@@ -44,3 +45,11 @@ def writable_report(path: Path | None) -> Path | None:
             f"{path} is a script; name a file for the report, such as out.json"
         )
     return path.absolute()  # a script may change directory
+
+
+ReportOption = Annotated[
+    Path | None,
+    typer.Option(
+        metavar="FILE", callback=writable_report, help="Write the report, as .json or .html."
+    ),
+]

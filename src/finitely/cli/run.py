@@ -6,12 +6,11 @@ import functools
 import importlib.util
 import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from finitely.cli.exits import writable_report
+from finitely.cli.exits import ReportOption
 from finitely.guarding import FRAMEWORKS, NO_FRAMEWORK
 
 
@@ -38,12 +37,7 @@ def run(
     as_module: Annotated[
         bool, typer.Option("-m", help="SCRIPT is a module, as for python -m.")
     ] = False,
-    report: Annotated[
-        Path | None,
-        typer.Option(
-            metavar="FILE", callback=writable_report, help="Write the report, as .json or .html."
-        ),
-    ] = None,
+    report: ReportOption = None,
     headroom: Annotated[
         bool,
         typer.Option("--headroom", help="Measure how near each module is to float16's limits."),

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from finitely.cli.exits import CLEAN, FINDING, WRONG_CALL, complain, tell, writable_report
+from finitely.cli.exits import CLEAN, FINDING, WRONG_CALL, ReportOption, complain, tell
 
 if TYPE_CHECKING:
     from finitely.checkpoints.discovery import Group
@@ -37,12 +37,7 @@ def scan(
             help="List what would overflow or flush to zero in float16, bfloat16 or float8.",
         ),
     ] = "",
-    report: Annotated[
-        Path | None,
-        typer.Option(
-            metavar="FILE", callback=writable_report, help="Write the report, as .json or .html."
-        ),
-    ] = None,
+    report: ReportOption = None,
 ) -> int:
     """Find the damaged tensors in checkpoints, and the last checkpoint that has none."""
     from finitely.checkpoints.discovery import checkpoints_in
