@@ -10,10 +10,10 @@ import pytest
 import finitely
 
 UNARY = """
-abs acos amax amin argmax argmin argsort asin atanh ceil cumsum diag diagonal digamma erfinv exp exp_
-flatten flatten_ floor isnan lgamma log1p logcumsumexp logit logsumexp max mean median min mode
-nan_to_num nanmean nanmedian nansum norm prod reciprocal_ round rsqrt_ sign sort square std sum t
-tanh_ trace tril triu_ unbind unique unstack var zero_ clone cpu half inverse
+abs acos amax amin argmax argmin argsort asin atanh ceil cumsum diag diagonal digamma erfinv exp
+exp_ flatten flatten_ floor isnan lgamma log1p logcumsumexp logit logsumexp max mean median min
+mode nan_to_num nanmean nanmedian nansum norm prod reciprocal_ round rsqrt_ sign sort square std sum
+t tanh_ trace tril triu_ unbind unique unstack var zero_ clone cpu half inverse
 """
 BINARY = "add_ atan2 divide_ fmax kron matmul maximum multiply_ pow remainder subtract equal dist"
 ACTIVATIONS = "dropout elu gelu glu hardswish log_sigmoid log_softmax normalize relu_ silu softmax"

@@ -8,12 +8,12 @@ each of the statistics, then a header of integers. It never holds a NaN unless t
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from finitely.arguments import target_error
+from finitely.arguments import ShardOptions, target_error
 from finitely.kernels.backends import MAXIMUM, STATISTICS, Array, Backend, Layout, Objective
 from finitely.kernels.namespace import Namespace, namespace_of, working_type
 from finitely.kernels.portable.rows import nan_unless_finite, weighted
@@ -49,6 +49,23 @@ class Merged(NamedTuple):
     logsumexp: Array
     statistics: Array
     class_count: int
+
+
+def locate(
+    sharding: ShardOptions, weight: Array | None, ask: Callable[[], tuple[int, int]]
+) -> tuple[int, int, bool]:
+    """The shard's first class, the class count, and whether the shards may hold more than that.
+
+    `ask` is the collective that gives the first class and the width of all shards.
+    """
+    _, start, count = sharding
+    may_pad = count is not None or weight is None
+    if count is None and weight is not None:
+        count = len(weight)
+    if start is None:
+        start, total = ask()
+        count = count or total
+    return start, count or UNKNOWN, may_pad
 
 
 def report_size(objective: Objective, rows: int) -> int:

@@ -84,7 +84,7 @@ def cross_entropy(
     sharding: ShardOptions,
     with_softmax: bool,
 ) -> tuple[Tensor, Tensor | None]:
-    group, start, count = sharding
+    group, _, count = sharding
     logits = ops.checked_floats(OP, "shard", logits, None, auto_cast=False)
     target, weight = ops.loss_operands(OP, logits, target, weight)
     soft = target.is_floating_point()
@@ -92,14 +92,11 @@ def cross_entropy(
     if derivatives.needs_gradient(target):
         raise ValueError(f"{OP}: on Paddle the target has no gradient; detach it")
     collectives.check_group(OP, group)
-    may_pad = count is not None or weight is None
-    if count is None and weight is not None:
-        count = len(weight)
-    if start is None:
-        start, total = collectives.start_and_total(logits.shape[axis], group)
-        count = count or total
+    start, count, may_pad = shards.locate(
+        sharding, weight, lambda: collectives.start_and_total(logits.shape[axis], group)
+    )
 
-    objective = ops.objective_of(count or shards.UNKNOWN, target, weight, options)
+    objective = ops.objective_of(count, target, weight, options)
     call = Exchange(objective._replace(class_start=start), axis, group, may_pad, with_softmax)
     loss, lse = rows(logits, call)
     reduced = ops.reduce_rows(loss, lse, target, weight, options)

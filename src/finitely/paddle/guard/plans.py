@@ -73,7 +73,8 @@ _SHAPE_ONLY = {"full_like": "x", "empty_like": "x", "expand_as": "y"}
 _BLIND = _names("copy set_value fill full uniform_inplace gaussian_inplace exponential random")
 # Run in place, these destroy the operand that would explain their result.
 _LOSES_EVIDENCE = _names("""
-    log log2 log10 log1p sqrt rsqrt exp expm1 pow reciprocal acos asin atanh acosh erfinv logit divide
+    log log2 log10 log1p sqrt rsqrt exp expm1 pow reciprocal acos asin atanh acosh erfinv logit
+    divide
 """)
 # How many outputs are results. The others are workspaces, which may never have been initialised.
 _RESULTS = {"batch_norm": 3, "sync_batch_norm": 3, "einsum": 1, "rnn": 1, "warpctc": 1}

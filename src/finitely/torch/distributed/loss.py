@@ -5,7 +5,8 @@ from torch import Tensor
 
 from finitely import arguments
 from finitely.arguments import LossOptions, ShardOptions
-from finitely.kernels.shards import OP, UNKNOWN
+from finitely.kernels import shards
+from finitely.kernels.shards import OP
 from finitely.torch.distributed import collectives, operators
 from finitely.torch.distributed.derivatives import ShardedRows
 from finitely.torch.ops import checked_floats, loss_operands, reduce_rows
@@ -31,22 +32,19 @@ def cross_entropy(
         )
         return local.wrap(*results)
 
-    group, start, count = sharding
+    group, _, count = sharding
     logits = checked_floats(OP, "shard", logits, None, autocast=False)
     target, weight = loss_operands(OP, logits, target, weight)
     soft = target.is_floating_point()
     arguments.check_shard_shapes(OP, logits.shape, axis, target, soft, weight, count)
     collectives.check_group(OP, group)
-    may_pad = count is not None or weight is None
-    if count is None and weight is not None:
-        count = len(weight)
-    if start is None:
-        start, total = collectives.start_and_total(logits.shape[axis], group)
-        count = count or total
+    start, count, may_pad = shards.locate(
+        sharding, weight, lambda: collectives.start_and_total(logits.shape[axis], group)
+    )
 
     scalars = axis, options.ignore_index, options.label_smoothing, options.softcap, start
     loss, lse, statistics, classes = ShardedRows.apply(
-        logits, target, weight, scalars, group, count or UNKNOWN, may_pad, with_softmax
+        logits, target, weight, scalars, group, count, may_pad, with_softmax
     )
     softmax = None
     if with_softmax:
