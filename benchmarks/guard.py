@@ -20,8 +20,8 @@ import finitely
 from finitely.benchmarking.timing import duration, interleaved, print_machine, print_table, ratio
 
 
-def training_step(model, loss):
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
+def training_step(model, loss, kind=torch.optim.AdamW):
+    optimizer = kind(model.parameters(), lr=1e-5)
 
     def step():
         optimizer.zero_grad()
@@ -31,13 +31,17 @@ def training_step(model, loss):
     return step
 
 
-def mlp():
+def mlp(kind=torch.optim.AdamW):
     model = nn.Sequential(
         nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 10)
     )
     x, y = torch.randn(32, 64), torch.randint(10, (32,))
-    step = training_step(model, lambda: nn.functional.cross_entropy(model(x), y))
-    return "3-layer MLP, batch 32", step, 20, 5
+    step = training_step(model, lambda: nn.functional.cross_entropy(model(x), y), kind)
+    return f"3-layer MLP, batch 32, {kind.__name__}", step, 50, 5
+
+
+def mlp_sgd():
+    return mlp(torch.optim.SGD)
 
 
 class MaskedLayer(nn.Module):
@@ -70,7 +74,12 @@ def masks():
             x = layer(x, causal, padding)
         return x.square().mean()
 
-    return "4 attention layers with -inf masks, 8×128×256", training_step(layers, loss), 1, 10
+    return (
+        "4 attention layers with -inf masks, 8×128×256, AdamW",
+        training_step(layers, loss),
+        1,
+        10,
+    )
 
 
 def gpt2():
@@ -79,7 +88,7 @@ def gpt2():
     model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").train()
     batch = torch.randint(model.config.vocab_size, (4, 128))
     step = training_step(model, lambda: model(batch, labels=batch).loss)
-    return "distilgpt2, batch 4×128", step, 1, 40
+    return "distilgpt2, batch 4×128, AdamW", step, 1, 40
 
 
 def step_row(make):
@@ -128,8 +137,10 @@ if __name__ == "__main__":
     torch.manual_seed(0)
     print_machine(torch.get_num_threads(), torch=torch.__version__)
     chosen = sys.argv[1:] or ["mlp", "masks", "gpt2", "start"]
-    if steps := [make for make in (mlp, masks, gpt2) if make.__name__ in chosen]:
-        header = ["Step, with AdamW", "Plain", "Guarded", "`detect_anomaly`", "Guarded / anomaly"]
+    if steps := [
+        make for make in (mlp_sgd, mlp, masks, gpt2) if make.__name__.partition("_")[0] in chosen
+    ]:
+        header = ["Step", "Plain", "Guarded", "`detect_anomaly`", "Guarded / anomaly"]
         print_table(header, map(step_row, steps))
     if "start" in chosen:
         print_table(["Script alone", "Added on the first run ever", "Added later"], start_rows())

@@ -45,8 +45,9 @@ class Job:
     def alarm(self) -> str | None:
         if self._reporter_is_done:
             return self._last_alarm
-        self._last_alarm = self.peers.fetch("alarm")
-        return self._last_alarm
+        alarm: str | None = self.peers.fetch("alarm")
+        self._last_alarm = alarm
+        return alarm
 
     def keep_watch(self) -> bool:
         """Give a sign of life, and look for one from the next rank. False if rank 0 has died."""

@@ -92,7 +92,7 @@ class _Supervisor(Guard):
                     sys.stdout.flush()
                 self._code = self._conclude()
         if self._lookout not in (None, threading.current_thread()):
-            self._lookout.join()  # type: ignore[union-attr]
+            self._lookout.join()
         return self._code
 
     def abort(self) -> NoReturn:

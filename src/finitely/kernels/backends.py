@@ -141,6 +141,8 @@ _MODULES = {
     "portable": "finitely.kernels.portable.backend",
 }
 _loaded: dict[str, Backend] = {}
+# Asking `os.environ` for a name that it lacks takes as long as a whole scan of a small tensor.
+_ENVIRONMENT, _VARIABLE = vars(os.environ)["_data"], os.environ.encodekey("FINITELY_BACKEND")
 
 
 def select(device: str) -> Backend:
@@ -152,16 +154,12 @@ def select(device: str) -> Backend:
 
 
 def cpu_kernels_chosen() -> bool:
-    return os.environ.get("FINITELY_BACKEND") in (None, "", "cpu")
+    return _VARIABLE not in _ENVIRONMENT or os.environ["FINITELY_BACKEND"] in ("", "cpu")
 
 
 def select_for_scans(device: str) -> DeviceBackend:
     """For a device other than the CPU, or unless `cpu_kernels_chosen`."""
     return cast(DeviceBackend, select(device))
-
-
-def portable() -> DeviceBackend:
-    return cast(DeviceBackend, _load("portable"))
 
 
 @functools.cache

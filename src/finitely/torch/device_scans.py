@@ -11,7 +11,6 @@ from finitely.kernels import backends
 from finitely.kernels.backends import DeviceBackend
 from finitely.kernels.formats import FORMATS
 from finitely.summary import Summary
-from finitely.torch import private
 
 # A view with gaps is copied, this many elements at a time.
 PIECE = 1 << 24
@@ -71,8 +70,6 @@ def is_unallocated(tensor: Tensor) -> bool:
 
 
 def _backend(tensor: Tensor) -> DeviceBackend:
-    if private.overrides_dispatch(type(tensor)):  # its memory may not hold its values
-        return backends.portable()
     return backends.select_for_scans(tensor.device.type)
 
 

@@ -169,7 +169,7 @@ def kernel_of(op: Any, arguments: tuple[object, ...]) -> Callable[..., Any] | No
     if tensor is None or not isinstance(op, torch._ops.OpOverload):
         return None
     beneath = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.Python)
-    keys = torch._C._dispatch_keys(tensor) & beneath  # type: ignore[operator]
+    keys = torch._C._dispatch_keys(tensor) & beneath
     return lambda *args, **kwargs: op.redispatch(keys, *args, **kwargs)
 
 
@@ -263,7 +263,7 @@ def default_store() -> Any:
 def process_group(group: Any) -> Any:
     """The group that a collective op was given, as a name or boxed for the dispatcher."""
     if isinstance(group, str):
-        return torch.distributed.distributed_c10d._resolve_process_group(cast(Any, group))
+        return torch.distributed.distributed_c10d._resolve_process_group(cast(Any, group))  # type: ignore[attr-defined]
     return (
         torch.distributed.ProcessGroup.unbox(group)
         if isinstance(group, torch.ScriptObject)

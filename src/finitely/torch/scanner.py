@@ -9,7 +9,7 @@ from torch import Tensor
 
 from finitely.kernels.backends import cpu_kernels_chosen
 from finitely.summary import Summary
-from finitely.torch import scans
+from finitely.torch import private, scans
 
 
 def kinds(tensor: Tensor, enough: int) -> int:
@@ -26,3 +26,7 @@ def kinds_of_all(tensors: Sequence[Tensor], enough: int) -> int:
 
 def summarize(tensor: Tensor) -> Summary:
     return scans.summarize(tensor, cpu_kernel=cpu_kernels_chosen())
+
+
+for _entry in (kinds, kinds_of_all, summarize):
+    private.hide_from_compiler(_entry)

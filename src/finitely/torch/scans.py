@@ -101,7 +101,13 @@ def any_bad(tensors: Iterable[torch.Tensor]) -> bool:
 def kinds_by_back_end(tensors: Iterable[torch.Tensor]) -> int:
     """With Triton or the portable back end, also for tensors in CPU memory."""
     floats = (tensor for tensor in tensors if tensor.dtype in _PATTERNS)
-    return device_scans.kinds([part for tensor in floats for part in _parts(tensor)])
+    found, plain = 0, []
+    for part in (part for tensor in floats for part in _parts(tensor)):
+        if private.overrides_dispatch(type(part)):
+            found |= _kinds_of_subclass(part)
+        else:
+            plain.append(part)
+    return found | device_scans.kinds(plain)
 
 
 def log_kinds(tensors: Sequence[torch.Tensor], log: torch.Tensor) -> None:
@@ -144,7 +150,8 @@ def summarize(tensor: torch.Tensor, cpu_kernel: bool = True) -> Summary:
 
 def _summarize_part(tensor: torch.Tensor, cpu_kernel: bool) -> Summary:
     # Integers go to the host: their extremes need float64, which a device may lack.
-    if (tensor.is_cpu and cpu_kernel) or tensor.dtype not in _PATTERNS:
+    needs_host = tensor.dtype not in _PATTERNS or private.overrides_dispatch(type(tensor))
+    if needs_host or (tensor.is_cpu and cpu_kernel):
         return numpy_scans.summarize(_as_array(tensor))
     return device_scans.summarize(tensor)
 

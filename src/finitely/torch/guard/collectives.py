@@ -54,7 +54,7 @@ def _peers(group: int, process: int) -> Peers:
     store = private.default_store()
     prefix = f"finitely/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_jobs)}"
     # A connection of its own, since torch may be waiting on the first. That one may be the host.
-    own = dist.PrefixStore(prefix, store.clone())
+    own = dist.PrefixStore(prefix, store.clone())  # type: ignore[attr-defined]
     _hosts.append(store)
     return Peers(own, dist.get_rank(), dist.get_world_size())  # type: ignore[arg-type]
 

@@ -129,13 +129,15 @@ def _check_gradients(session: Session, optimizer: Any) -> None:
     def skips() -> bool:
         return isinstance(found_inf, torch.Tensor) and bool(found_inf.item())
 
-    session.training.update_begins(optimizer, _name(optimizer), _is_torchs(type(optimizer)), skips)
+    session.training.update_begins(
+        optimizer, _name(optimizer), _is_torchs(type(optimizer).step), skips
+    )
 
 
 @functools.lru_cache(maxsize=32)
-def _is_torchs(kind: Any) -> bool:
+def _is_torchs(step: Function) -> bool:
     """Someone else's optimizer may clean or skip bad gradients itself."""
-    return inspect.unwrap(kind.step).__module__.startswith("torch.optim.")  # type: ignore[no-any-return]
+    return inspect.unwrap(step).__module__.startswith("torch.optim.")  # type: ignore[no-any-return]
 
 
 def _step_ends(optimizer: Any, args: object, kwargs: object) -> None:
