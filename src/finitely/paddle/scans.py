@@ -1,6 +1,7 @@
 """Scans of Paddle tensors. One on the CPU is read in place, and no op of Paddle's runs."""
 
 import dataclasses
+import math
 from collections.abc import Iterable
 
 import numpy as np
@@ -37,9 +38,21 @@ def kinds_in_place(tensor: Tensor, enough: int = 0) -> int:
     if pattern is None:
         return 0
     address = tensor.data_ptr() if tensor.is_dense() else 0
-    if address and tensor.is_contiguous() and tensor.place.is_cpu_place():
-        return scan_dense(pattern, address, buffers.size(tensor) * tensor.element_size(), enough)
+    if address and tensor.place.is_cpu_place():
+        nbytes = math.prod(tensor.shape) * tensor.element_size()
+        if tensor.is_contiguous() or _is_permuted(tensor):
+            return scan_dense(pattern, address, nbytes, enough)
     return _kinds([tensor], enough, cpu_kernel=True)
+
+
+def _is_permuted(tensor: Tensor) -> bool:
+    """Whether it is contiguous but for the order of its axes."""
+    expected = 1
+    for stride, length in sorted(zip(tensor.strides, tensor.shape, strict=True)):
+        if length != 1 and stride != expected:
+            return False
+        expected *= length
+    return True
 
 
 def kinds(tensor: Tensor, enough: int = 0) -> int:

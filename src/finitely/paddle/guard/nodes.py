@@ -224,10 +224,12 @@ def _flat(slots: Any) -> Iterator[Tensor | None]:
 
 def _are_clean(session: Session, gradients: Any) -> bool:
     ledger, clean = session.tracer.ledger, True
-    for gradient in _flat(gradients):
-        if gradient is None or not private.has_memory(gradient):
+    for gradient in gradients:
+        if type(gradient) is list:
+            clean &= _are_clean(session, gradient)
+        elif gradient is None or not private.has_memory(gradient):
             continue
-        if kinds(gradient, NON_FINITE):
+        elif kinds(gradient, NON_FINITE):
             clean = False
         elif gradient.is_dense() and key(gradient) in ledger.shadows and region(gradient).whole:
             ledger.forget(key(gradient))

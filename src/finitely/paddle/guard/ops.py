@@ -80,6 +80,8 @@ def observed(plan: Plan, function: Function) -> Function:
                     return result
                 if may_view and type(result) is Tensor and args and key(result) == key(args[0]):
                     return result
+                if plan.results and type(outputs) is tuple:
+                    outputs = outputs[: plan.results]
                 if is_plain and not evidence and _is_clean(session, outputs):
                     return result
             except Exception as error:
@@ -103,7 +105,12 @@ def _before_writing(session: Session, made: Invocation) -> Any:
     try:
         if plan.base == "contiguous" and made.args[0].is_contiguous():
             return _UNTOUCHED
-        targets = inspection.targets_of(made) if shadows or not plan.writes_several else []
+        if plan.writes_several:  # once for each parameter, so not by the search of a nest
+            tensors = [a for a in made.args if isinstance(a, Tensor | list)] if shadows else []
+            is_flat = all(not isinstance(a, list) and a.is_dense() for a in tensors)
+            targets = tensors if is_flat else parts(tensors)
+        else:
+            targets = inspection.targets_of(made)
         if not any(key(target) in shadows for target in targets):
             # Writing a row of a large buffer must not cost a scan of all of it.
             if plan.base == "setitem" and _is_good(session, made.args[2]):
@@ -126,12 +133,11 @@ def _is_good(session: Session, value: Any) -> bool:
 
 
 def _is_clean(session: Session, output: Any) -> bool:
-    if isinstance(output, tuple | list):
-        return all(_is_clean(session, item) for item in output)
-    if not isinstance(output, Tensor):  # None, or the value of a static graph
-        return True
+    if not isinstance(output, Tensor):
+        items = output if isinstance(output, tuple | list) else ()  # or None, or a static value
+        return all(_is_clean(session, item) for item in items)
     shadows = session.tracer.ledger.shadows
-    if shadows and not (is_float(output) and output.is_dense() and key(output) not in shadows):
+    if shadows and not (output.is_dense() and key(output) not in shadows and is_float(output)):
         return False
     return not kinds(output, NON_FINITE)
 

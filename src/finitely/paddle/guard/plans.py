@@ -78,6 +78,7 @@ _LOSES_EVIDENCE = _names("""
 """)
 # How many outputs are results. The others are workspaces, which may never have been initialised.
 _RESULTS = {"batch_norm": 3, "sync_batch_norm": 3, "einsum": 1, "rnn": 1, "warpctc": 1}
+_RESULTS |= {"adam": 3, "adamw": 3}  # the rest are powers of beta, or follow from these
 _LOSSES = ("loss", "cross_entropy", "warpctc")
 # Their gradients do not depend on their operands' values.
 _ADDITIVE = _names("add subtract scale sum mean dropout")
