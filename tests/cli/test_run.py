@@ -143,6 +143,7 @@ def test_an_error_inside_torch_shows_no_frame_of_ours(tmp_path):
 def test_the_script_sets_its_environment_before_torch_is_loaded(tmp_path):
     source = """
         import os, sys
+        assert "numpy" not in sys.modules
         os.environ["OMP_NUM_THREADS"] = "1"
         import torch
         print(torch.get_num_threads(), "torch._dynamo" in sys.modules)

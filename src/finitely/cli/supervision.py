@@ -18,7 +18,6 @@ from finitely.errors import NonFiniteError
 from finitely.guarding import FRAMEWORKS, Guard
 from finitely.report import headroom, stored, words
 from finitely.report.finding import Finding, merged
-from finitely.tracing.headroom.advice import headroom_of
 from finitely.tracing.peers import Peers
 from finitely.tracing.settings import Settings
 from finitely.tracing.sites import hide_own_frames
@@ -146,7 +145,12 @@ class _Supervisor(Guard):
                 say(words.printable(f"finitely: note: {note}"))
             for finding in findings:
                 say(f"finitely: {finding.line()}")
-        measured = headroom_of(self.sessions())
+        measured = None
+        if self.settings.headroom:
+            # Not at the top: it loads NumPy, which must wait for the script to set its environment.
+            from finitely.tracing.headroom.advice import headroom_of
+
+            measured = headroom_of(self.sessions())
         if self.prints_headroom:
             table = measured and headroom.render(measured, went_wrong=bool(findings))
             say(f"\n{table}" if table else f"finitely: {headroom.NOTHING}")

@@ -9,7 +9,10 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 import numba
 from numba import types
+from numba.core.caching import FunctionCache
+from numba.core.ccallback import CFunc
 from numba.core.registry import cpu_target
+from numba.core.sigutils import normalize_signature
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -32,6 +35,13 @@ class Kernel(NamedTuple):
     owner: object
 
 
+class _Cache(FunctionCache):
+    """Loads machine code without first importing all that Numba can compile: half a second."""
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        return self._load_overload(signature, context)
+
+
 def kernel(function: Callable[..., int], *variant: object) -> Kernel:
     """Compile `function(job, start, stop)`. `variant` is whatever its closure holds."""
     compiled = native(function, _KERNEL, *variant)
@@ -44,7 +54,10 @@ def native(function: Callable[..., Any], signature: Any, *variant: object) -> An
     # only. A name of its own for each build also keeps concurrent processes out of one index.
     function.__qualname__ = "_".join(map(str, (function.__name__, *variant, _build_id())))
     try:
-        return numba.cfunc(signature, cache=True, **_OPTIONS)(function)
+        compiled = CFunc(function, normalize_signature(signature), {}, dict(_OPTIONS))
+        compiled._cache = _Cache(function)
+        compiled.compile()
+        return compiled
     except (RuntimeError, OSError):  # no folder can be written, or the disk is full
         return numba.cfunc(signature, **_OPTIONS)(function)
 
