@@ -54,7 +54,7 @@ def native(function: Callable[..., Any], signature: Any, *variant: object) -> An
     # only. A name of its own for each build also keeps concurrent processes out of one index.
     function.__qualname__ = "_".join(map(str, (function.__name__, *variant, _build_id())))
     try:
-        compiled = CFunc(function, normalize_signature(signature), {}, dict(_OPTIONS))
+        compiled: Any = CFunc(function, normalize_signature(signature), {}, dict(_OPTIONS))
         compiled._cache = _Cache(function)
         compiled.compile()
         return compiled
