@@ -8,8 +8,8 @@ demo: .venv/.product
 	$(BIN)/finitely run examples/speaker_id.py; test $$? -eq 3
 
 test: .venv/.development chromium
-	$(BIN)/pytest -n 2 -q
-	$(BIN)/pytest -n 2 -q tests/paddle
+	$(BIN)/pytest -n 2 --dist worksteal -q
+	$(BIN)/pytest -n 2 --dist worksteal -q tests/paddle
 
 lint: .venv/.development
 	$(BIN)/ruff check .
@@ -34,9 +34,9 @@ chromium:
 
 .venv/.product: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet torch==2.13.0 --editable .
+	$(BIN)/pip install --quiet --no-compile torch==2.13.0 --editable .
 	touch $@
 
 .venv/.development: .venv/.product requirements-dev.txt
-	$(BIN)/pip install --quiet --requirement requirements-dev.txt
+	$(BIN)/pip install --quiet --no-compile --requirement requirements-dev.txt
 	touch $@

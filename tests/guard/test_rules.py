@@ -236,6 +236,12 @@ def test_a_mask_made_by_log_is_no_bad_result():
         Masked(4, 2)(X).tolist()
 
 
+def test_the_log_of_nothing_but_zeros_is_no_mask():
+    with harm():
+        silence = torch.zeros(2, 4).log()  # origin
+        finitely.check(silence * 0)
+
+
 def test_a_black_image_and_a_few_bad_pixels():
     with harm("result"):
         image = torch.zeros(16, 16) / 0  # origin

@@ -138,7 +138,8 @@ def test_a_replay_that_raises_is_reported_and_the_step_still_skipped():
 
 
 def test_an_error_that_a_nan_caused_gets_the_origin_as_a_note():
-    model, watched = watched_line(lambda x: torch.distributions.Normal(model(x.sqrt()), 1))
+    normal = torch.distributions.Normal  # compiling anything turns its default validation off
+    model, watched = watched_line(lambda x: normal(model(x.sqrt()), 1, validate_args=True))
     with pytest.raises(ValueError, match="Born in step 0, in sqrt"):
         watched(-torch.ones(4))
 

@@ -289,11 +289,8 @@ def _makes_a_mask(call: Call, operands: Sequence[Array | None], result: Stain) -
     if result.kinds != NEG_INF or not operands or (values := operands[-1]) is None:
         return False
     if call.family == "log":
-        return (
-            not call.is_differentiable
-            and values.size > 1
-            and bool(((values == 0) | (values == 1)).all())
-        )
+        kept = values == 1
+        return not call.is_differentiable and bool(kept.any() and (kept | (values == 0)).all())
     return (
         call.flow is Flow.MOVE
         and values.shape == result.values.shape
