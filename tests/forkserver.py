@@ -3,10 +3,17 @@
 Each line of input is a request in JSON, and is answered with the command's exit code.
 """
 
+import atexit
+import gc
 import json
 import os
 import runpy
+import signal
 import sys
+import threading
+import traceback
+
+import typer
 
 import finitely
 import finitely.cli.supervision
@@ -18,13 +25,18 @@ if sys.argv[1] == "paddle":
 else:
     import torch
     import torch._dynamo
+    import torch.distributed.fsdp
+    import torch.distributed.tensor.parallel
 
     torch.set_num_threads(1)
-    finitely.all_finite(torch.ones(1))
+    with finitely.guard():  # all that a first step imports
+        weight = torch.ones(1, requires_grad=True)
+        weight.sum().backward()
+        torch.optim.SGD([weight]).step()
 
 
 def serve():
-    """Returns only in a child, which then ends as a program of its own would."""
+    """Returns only in a child."""
     for line in sys.stdin:
         request = json.loads(line)
         if child := os.fork():
@@ -34,12 +46,7 @@ def serve():
     os._exit(0)
 
 
-if __name__ == "__main__":
-    import gc
-    import signal
-
-    gc.freeze()  # or each child would spend a second collecting torch as it exits
-    request = serve()
+def run(request):
     signal.alarm(request["timeout"])
     os.chdir(request["folder"])
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
@@ -50,3 +57,23 @@ if __name__ == "__main__":
         finitely.cli.main()
     sys.path[0] = os.path.dirname(os.path.abspath(sys.argv[0]))
     runpy.run_path(sys.argv[0], run_name="__main__")
+
+
+if __name__ == "__main__":
+    typer.main.get_command(finitely.cli.app)
+    gc.freeze()  # or each collection in a child would copy the framework's pages
+    code = 0
+    try:
+        run(serve())
+    except SystemExit as ending:
+        code = ending.code or 0
+    except BaseException:
+        code = traceback.format_exc()
+    if not isinstance(code, int):
+        print(code, file=sys.stderr)
+        code = 1
+    # Tearing the interpreter down would take longer than most commands do.
+    threading._shutdown()
+    atexit._run_exitfuncs()
+    sys.stdout.flush()
+    os._exit(code)
