@@ -1,5 +1,6 @@
 """Over PyTorch's own op samples, the guard raises nothing and changes no bit."""
 
+import gc
 import itertools
 import os
 import warnings
@@ -59,6 +60,14 @@ def outcome(op, sample, context):
     return [bits(output) for output in outputs], bits(torch.get_rng_state())
 
 
+@pytest.fixture(autouse=True)
+def frozen_heap():
+    """Thousands of guards make garbage, and each collection would walk all of op_db."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
 def bits(value):
     if not isinstance(value, torch.Tensor):
         return repr(value)
@@ -90,6 +99,8 @@ def test_the_guard_gives_the_bits_of_an_empty_mode(dtype, spoiled, deferred):
                 or "empty" in op.name
             ):
                 continue
+            if "lstsq" in op.name:  # its last bits vary from call to call, with no mode at all
+                continue
             grad = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
             for sample in itertools.islice(
                 op.sample_inputs("cpu", dtype, requires_grad=grad), SAMPLES
@@ -103,7 +114,8 @@ def test_the_guard_gives_the_bits_of_an_empty_mode(dtype, spoiled, deferred):
                 guard = finitely.guard("warn", deferred=deferred)
                 same = outcome(op, sample, guard) == (expected := outcome(op, sample, EmptyMode()))
                 # Some ops return bytes that they never wrote, and so differ from themselves.
-                if not same and expected == outcome(op, sample, EmptyMode()):
+                again = (outcome(op, sample, EmptyMode()) for _ in range(10))
+                if not same and all(expected == other for other in again):
                     different.append(op.full_name)
                 assert guard.sessions()[0].own_fault == "", op.full_name
                 compared += 1

@@ -91,7 +91,8 @@ def main(rank=None, meeting=None):
         optimizer.step()
     shards = [getattr(p, "to_local", p.detach)().detach() for p in model.parameters()]
     digest = hashlib.sha256(b"".join(shard.numpy().tobytes() for shard in shards)).hexdigest()
-    print(dist.get_rank(), digest, dist.group.WORLD._get_sequence_number_for_group(), flush=True)
+    collectives = dist.group.WORLD._get_sequence_number_for_group()
+    os.write(1, f"{dist.get_rank()} {digest} {collectives}\n".encode())  # in one piece
     dist.barrier()
     dist.destroy_process_group()
 
