@@ -13,9 +13,12 @@ import math
 import os
 import threading
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Protocol, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, cast
 
 from finitely._core.summary import Summary
+
+if TYPE_CHECKING:
+    from finitely._kernels.sketches import Parts
 
 Array = Any
 
@@ -153,6 +156,9 @@ class DeviceBackend(Backend, Protocol):
 
     def summarize(self, array: Array) -> Summary:
         """Of a type of 16 bits or more. `first_bad` is an index into the flattened array."""
+
+    def sketch(self, array: Array, width: int) -> "Parts":
+        """Of a type of 16 bits or more, without waiting. A row has `width` elements, or 0."""
 
 
 class _Functions:

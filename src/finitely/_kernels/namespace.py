@@ -56,6 +56,9 @@ class Namespace(Protocol):
     def full(self, shape: Sequence[int], value: float, dtype: str, like: Array, /) -> Array: ...
     def cast(self, x: Array, dtype: str, /) -> Array: ...
 
+    def as_int32(self, x: Array, /) -> Array:
+        """The bits of a contiguous 1-d array. A float64 gives two elements."""
+
     def write(self, out: Array, values: Array | float, /) -> None:
         """Broadcast and cast `values` into the view `out`."""
 

@@ -85,6 +85,10 @@ def cast(x: Tensor, dtype: str) -> Tensor:
     return x.astype(dtype)
 
 
+def as_int32(x: Tensor) -> Tensor:
+    return x.view("int32")
+
+
 def write(out: Tensor, values: Tensor | float) -> None:
     if isinstance(values, Tensor):
         values = cast(values.detach().expand(out.shape), dtype_name(out))

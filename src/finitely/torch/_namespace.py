@@ -64,6 +64,10 @@ def cast(x: Tensor, dtype: str) -> Tensor:
     return x.to(dtype=getattr(torch, dtype))
 
 
+def as_int32(x: Tensor) -> Tensor:
+    return x.view(torch.int32)
+
+
 def write(out: Tensor, values: Tensor | float) -> None:
     if isinstance(values, Tensor):
         out.copy_(values.detach())

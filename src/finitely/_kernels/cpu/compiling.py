@@ -111,6 +111,7 @@ def _build_id() -> str:
     folder = Path(__file__).parent
     constants = MAXIMUM, REST, MASS, SHRINK  # compiled in, but defined outside these files
     digest = hashlib.sha256(repr((target(), constants)).encode())
-    for source in [*sorted(folder.rglob("*.py")), folder.parents[1] / "_core" / "formats.py"]:
+    shared = folder.parent / "sketches.py", folder.parents[1] / "_core" / "formats.py"
+    for source in [*sorted(folder.rglob("*.py")), *shared]:
         digest.update(source.read_bytes())
     return digest.hexdigest()[:16]
