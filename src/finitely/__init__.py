@@ -3,6 +3,7 @@
 from finitely._audit import audit
 from finitely._core.errors import NonFiniteError
 from finitely._core.summary import Summary
+from finitely._diff import Diff, diff, record
 from finitely._guard import notebooks as _notebooks
 from finitely._guard.api import Guard, guard
 from finitely._guard.magic import load_ipython_extension as load_ipython_extension
@@ -15,6 +16,7 @@ from finitely._watch import watch
 
 __all__ = [
     "AuditReport",
+    "Diff",
     "Finding",
     "Guard",
     "NonFiniteError",
@@ -23,19 +25,21 @@ __all__ = [
     "audit",
     "check",
     "cross_entropy",
+    "diff",
     "guard",
     "has_inf",
     "has_nan",
     "log_softmax",
     "logsumexp",
     "parallel_cross_entropy",
+    "record",
     "softmax",
     "summarize",
     "watch",
 ]
 
 # Tracebacks, `help` and pickles then use the public names, which stay valid when files move.
-for _type in (AuditReport, Finding, Guard, NonFiniteError, Summary):
+for _type in (AuditReport, Diff, Finding, Guard, NonFiniteError, Summary):
     _type.__module__ = __name__
 
 if (_shell := _notebooks.shell()) is not None:

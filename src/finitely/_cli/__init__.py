@@ -8,7 +8,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from finitely._cli import auditing, bench, run, scan, show
+from finitely._cli import auditing, bench, diff, run, scan, show
 from finitely._cli.exits import WRONG_CALL, complain
 from finitely._cli.output import Output
 
@@ -20,6 +20,7 @@ app = typer.Typer(
 )
 # Whatever follows the script's name is the script's.
 app.command("run", context_settings={"allow_interspersed_args": False})(run.run)
+app.command("diff")(diff.diff)
 app.command("scan")(scan.scan)
 app.command("show")(show.show)
 app.command("audit")(auditing.audit)

@@ -6,14 +6,25 @@ import contextlib
 import os
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from finitely._cli.output import Output
 from finitely._report.words import printable
 
+if TYPE_CHECKING:
+    from finitely._report.report import Report
+
 CLEAN, WRONG_CALL, FINDING, INCOMPLETE = 0, 2, 3, 4
+
+
+def code_of(report: Report) -> int:
+    if report.findings:
+        return FINDING
+    if report.scan is not None and not report.scan.is_complete:
+        return INCOMPLETE
+    return CLEAN if report.checked is None or report.checked.complete else INCOMPLETE
 
 
 def say(text: str) -> None:

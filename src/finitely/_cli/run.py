@@ -28,6 +28,15 @@ def _step_range(text: str) -> range:
     return steps
 
 
+def _prepared(record: Path) -> Path:
+    from finitely._diff.files import prepare
+
+    try:
+        return prepare(record)
+    except OSError as error:
+        raise typer.TyperException(f"cannot record: {error}") from None
+
+
 def _patterns(flag: str, help: str) -> typer.models.OptionInfo:
     return typer.Option(flag, metavar="GLOB", help=f"{help} May be repeated.")  # type: ignore[no-any-return]
 
@@ -54,6 +63,10 @@ def run(
         bool,
         typer.Option("--precision", help="Also find where rounding ruins a finite result."),
     ] = False,
+    record: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Also record the run, for `finitely diff`."),
+    ] = None,
     pdb: Annotated[
         bool, typer.Option("--pdb", help="On harm, open a debugger at the birth.")
     ] = False,
@@ -95,7 +108,9 @@ def run(
     ] = None,
     modules: Annotated[
         list[str] | None,
-        _patterns("--modules", "Report only origins in these modules, and shadow no others."),
+        _patterns(
+            "--modules", "Report only origins in these modules, and shadow or record no others."
+        ),
     ] = None,
     ignore: Annotated[
         list[str] | None, _patterns("--ignore", "Never report this op, module, file or file:line.")
@@ -136,6 +151,7 @@ def run(
         check_inputs=check_inputs,
         headroom_on_devices=headroom,
         precision=precision,
+        record=record and _prepared(record),
         pdb=pdb,
         reproduce=reproduce,
         visit_file=visit_file,

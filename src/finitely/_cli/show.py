@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from finitely._cli.exits import CLEAN, FINDING, INCOMPLETE, tell, writable_report
+from finitely._cli.exits import code_of, tell, writable_report
 
 
 def show(
@@ -37,8 +37,4 @@ def show(
     except OSError as error:
         raise typer.TyperException(f"cannot write {report}: {error.strerror}") from None
     tell(shown)
-    if loaded.findings:
-        return FINDING
-    if loaded.scan is not None and not loaded.scan.is_complete:
-        return INCOMPLETE
-    return CLEAN if loaded.checked is None or loaded.checked.complete else INCOMPLETE
+    return code_of(loaded)

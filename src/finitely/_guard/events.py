@@ -111,6 +111,11 @@ class GuardedThread(ThreadPhase):
         """A data loader has returned `nest`. `batch` is None if its samples are not known."""
         self.log.loading_begins()  # a dataset may have called a model
         self.run_hook(self._batch_loaded, batch, frame, nest)
+        self.arrived("DataLoader", nest, batch)
+
+    def arrived(self, op: str, nest: object, batch: Batch | None = None) -> None:
+        """For listeners: values have come from outside, and no op shows that."""
+        self._tell(lambda listener: listener.arrived(op, nest, batch))
 
     def _batch_loaded(self, batch: Batch | None, frame: FrameType, nest: object) -> None:
         self.log.came_from(Outside("DataLoader", batch=batch), frame, self._framework.parts(nest))
@@ -164,9 +169,9 @@ class GuardedThread(ThreadPhase):
         """An op has written to an input without declaring it. Call it only within `run_hook`."""
         inputs.report_change(self._checker.reporter, op, name, before, after, fix)
 
-    def kernel_ran(self, name: str, written: object) -> None:
+    def kernel_ran(self, name: str, given: object, written: object) -> None:
         """An op that went through `run_op` was a kernel, which the framework does not see."""
-        self._tell(lambda listener: listener.kernel_ran(name, written))
+        self._tell(lambda listener: listener.kernel_ran(name, given, written))
 
     def flush(self) -> None:
         """Work is about to run that may write to any tensor, and that is no op."""
@@ -176,7 +181,7 @@ class GuardedThread(ThreadPhase):
         """Returns the position of a result if the region must be replayed for it."""
         self.checked.ops += 1
         self.log.writers.clear()  # its results may lie where other tensors did
-        self._tell(lambda listener: listener.region_ran(call.results))
+        self._tell(lambda listener: listener.region_ran(call.inputs, call.results))
         return self._session.after_flush(self, call.scan, self._checker)
 
     def region_replayed(
@@ -201,10 +206,18 @@ class GuardedThread(ThreadPhase):
 
     def going_unseen(self, what: str) -> None:
         """Work that the guard cannot see, such as a graph replay, is about to run."""
+        self._lose_track(what)
+        self._tell(lambda listener: listener.region_ran((), None))
+
+    def exchanged_unseen(self, what: str, op: str, tensors: object) -> None:
+        """The same for a collective, which may write to these tensors and to no others."""
+        self._lose_track(what)
+        self._tell(lambda listener: listener.received(op, tensors))
+
+    def _lose_track(self, what: str) -> None:
         self._session.flush()
         self._checker.state.may_have_changed = True
         self.checked.missed(what)
-        self._tell(lambda listener: listener.region_ran(None))
 
     # Reads and saves.
 
@@ -237,7 +250,7 @@ class GuardedThread(ThreadPhase):
     def saving(self, find_tensors: Callable[[], object]) -> None:
         """Call it before the file is opened, so that the last good checkpoint survives."""
         self._session.after_flush(self, self._checker.saving, find_tensors)
-        if self.settings.precision:  # finding the tensors takes as long as saving them
+        if self.settings.precision or self.settings.record:  # finding them is as slow as saving
             self._tell(lambda listener: listener.read(find_tensors(), "save"))
 
     # Modules.
@@ -293,7 +306,7 @@ class GuardedThread(ThreadPhase):
 
     def receiving(self, op: str, collective_id: CollectiveId, tensors: object) -> None:
         self.run_hook(exchanges.receiving, self._checker.tracer, op, collective_id, tensors)
-        self._tell(lambda listener: listener.received(tensors))
+        self._tell(lambda listener: listener.received(op, tensors))
 
     def origins_of(
         self, tensors: object, as_copies: bool = False
@@ -396,6 +409,8 @@ class GuardedThread(ThreadPhase):
     ) -> None:
         """The outermost pass has ended. `results` is None if it accumulated into `leaves`."""
         self._checker.crashes.forget_test()
+        if results is None:
+            self._tell(lambda listener: listener.backward_ended(leaves))
         self.run_hook(self._backward_ended, running, roots, leaves, results)
 
     def _backward_ended(

@@ -132,6 +132,9 @@ class Framework(Protocol):
     def learning_rates(self, optimizer: Any) -> list[float]:
         """Those that are known without waiting for a device."""
 
+    def hyperparameters(self, optimizer: Any) -> list[dict[str, Any]]:
+        """For each of `parameters_of`, under torch's names. A tensor is given as its number."""
+
     def module_state(self, module: Any) -> Iterator[tuple[str, bool, Tensor]]:
         """Name, whether it is a parameter, and tensor, for all parameters and buffers."""
 

@@ -1,8 +1,11 @@
-"""Other checks that follow the guard's events, as `--headroom` and `--precision` do."""
+"""Other checks that follow the guard's events, as `--precision` and `--record` do."""
 
 from __future__ import annotations
 
-from finitely._guard.context import Scope
+from collections.abc import Callable
+
+from finitely._guard.context import Batch, Scope
+from finitely._guard.framework import Tensor
 from finitely._guard.phases import Update
 
 
@@ -14,17 +17,23 @@ class Listener:
 
     def module_returned(self, scope: Scope, outputs: object) -> None: ...
 
+    def arrived(self, op: str, nest: object, batch: Batch | None = None) -> None:
+        """Values have come from outside the framework, or from a data loader."""
+
     def sending(self, op: str, nest: object) -> None:
         """A collective is about to send these."""
 
-    def received(self, nest: object) -> None:
+    def received(self, op: str, nest: object) -> None:
         """A collective has started to fill these."""
 
-    def kernel_ran(self, name: str, written: object) -> None:
+    def kernel_ran(self, name: str, given: object, written: object) -> None:
         """A kernel has run that is no op of the framework's."""
 
-    def region_ran(self, written: object) -> None:
+    def region_ran(self, given: object, written: object) -> None:
         """Compiled code has run, or a graph has been replayed. `written` is None if not known."""
+
+    def backward_ended(self, leaves: Callable[[], list[Tensor]]) -> None:
+        """A pass has accumulated gradients into `leaves()`."""
 
     def update_begins(self, update: Update) -> None: ...
 
@@ -39,6 +48,9 @@ class Listener:
 
     def finish(self, error: BaseException | None) -> None:
         """The guarded code has ended. `error` is None if it did so normally."""
+
+    def forked(self) -> None:
+        """This is now a forked child. It must not call the device."""
 
     def abandon(self) -> object:
         """In a forked child: drop all references to device tensors, and return the tensors."""

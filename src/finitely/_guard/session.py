@@ -217,6 +217,8 @@ class Session:
         self._pending.clear()
         _inherited.append((self.window.entries, dict(self._values.copies)))
         self.window.clear()
+        for listener in self.listeners.values():
+            listener.forked()
         if self.window.stream is not None:
             self.window.stream = None
             checker.reporter.inventory.clear()

@@ -25,6 +25,7 @@ class Settings:
     check_inputs: bool = False
     headroom_on_devices: bool = True  # there it costs about ten kernels for each op
     precision: bool = False
+    record: Path | None = None
     pdb: bool = False
     reproduce: Path | None = None
     visit_file: Path | None = None  # with either of those: a lock that all processes share

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
+from finitely._core.limits import LIMITS, is_narrow, wider
 from finitely._guard.context import OpContext
 from finitely._guard.families import names
 from finitely._precision.differences import Difference, Sample, out_of_range
@@ -20,7 +21,6 @@ from finitely._precision.errors import (
     Output,
     place_of,
 )
-from finitely._precision.formats import LIMITS, is_narrow, wider
 
 _TYPICAL_ROUNDING = 0.43  # of the largest, as a root mean square
 _STALLS, _STALLED_ERROR = 8, 0.02

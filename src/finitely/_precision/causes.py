@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+from finitely._core.limits import LIMITS, is_narrow, wider
 from finitely._guard.explanation import Explanation
 from finitely._guard.families import names
 from finitely._precision.drifts import Movement
 from finitely._precision.errors import CANCELLING, SUBTRACTING, Error, Event, Output
-from finitely._precision.formats import LIMITS, is_narrow, wider
 from finitely._report import words
 from finitely._report.finding import Fix
 

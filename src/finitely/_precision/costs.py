@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from finitely._core.limits import LIMITS
 from finitely._guard.context import Scope
-from finitely._precision.formats import LIMITS
 from finitely._report.precision import ModuleError
 
 MAX_MODULES = 1 << 14

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from finitely._precision.formats import LIMITS
+from finitely._core.limits import LIMITS
 
 Sample = NDArray[np.float64]
 

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from finitely._core.limits import LIMITS, is_narrow
 from finitely._precision.differences import Sample, rms
 from finitely._precision.errors import MOSTLY
-from finitely._precision.formats import LIMITS, is_narrow
 
 # In float32 a smaller update than this is lost only at the end of a descent.
 _LEAST_IN_FLOAT32 = 1e-6

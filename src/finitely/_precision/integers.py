@@ -6,13 +6,13 @@ from collections.abc import Callable
 
 import numpy as np
 
+from finitely._core.limits import LIMITS, wider
 from finitely._guard.context import OpContext
 from finitely._guard.families import names
 from finitely._guard.session import Session
 from finitely._precision import causes, findings
 from finitely._precision.differences import Sample, compare
 from finitely._precision.errors import FEW, MOSTLY, Error, Output
-from finitely._precision.formats import LIMITS, wider
 from finitely._report import words
 
 # These give floats, but in steps. A near tie that flips would look like a large error.

@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
+from finitely._core.limits import LIMITS, is_narrow
 from finitely._guard.context import OpContext
 from finitely._guard.session import Session
 from finitely._precision import causes, findings
 from finitely._precision.differences import Sample, unmasked
-from finitely._precision.formats import LIMITS, is_narrow
 from finitely._report import words
 
 # A value is wrong if it is off by this share of the largest,

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from finitely._core.limits import LIMITS, is_narrow
 from finitely._guard.context import OpContext
 from finitely._guard.session import Session
 from finitely._precision import findings
 from finitely._precision.errors import CANCELLING, CONVERGED, FEW, MOSTLY, Error, place_of
-from finitely._precision.formats import LIMITS, is_narrow
 from finitely._report import words
 from finitely._report.finding import Finding
 

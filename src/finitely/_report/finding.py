@@ -47,7 +47,8 @@ class Origin:
     source: str = ""
     model: str = ""  # the user's name for the outermost module
     inner: Place | None = None  # the library line, or a line of a hand-written backward
-    # Or "written", "input", "uninitialised", "unseen", "received", "unrepeated" or "rounded".
+    # Or "written", "input", "uninitialised", "unseen", "received", "unrepeated", "rounded" or
+    # "differs".
     nature: str = "computed"
     values: str = ""
     cause: str = ""
@@ -88,7 +89,7 @@ class Harm:
     last_clean_step: int | None = None
     trainable_count: int | None = None  # of the parameters
     inner: Place | None = None
-    error: float | None = None  # relative, in a finding of `precision`
+    error: float | None = None  # relative, in a finding of `precision` or `diff`
 
 
 @dataclass(frozen=True)
@@ -110,6 +111,16 @@ class Growth:
     gradient: float | None = None
 
 
+@dataclass(frozen=True)
+class Side:
+    """A line of one of two runs, where they part."""
+
+    record: str
+    op: str
+    place: Place
+    inner: Place | None = None
+
+
 @dataclass
 class Finding:
     """A value that did harm. `str()` gives the report; docs/reports.md explains each field."""
@@ -125,6 +136,7 @@ class Finding:
     count: int = 1
     excerpt: Excerpt | None = field(default=None, repr=False)
     ranks: list[int] = field(default_factory=list)  # the ranks of birth, in a distributed job
+    sides: list[Side] = field(default_factory=list)  # in a finding of `diff`
 
     def __str__(self) -> str:
         return str(renderer("text.findings").render(self))

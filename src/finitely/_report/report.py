@@ -7,6 +7,7 @@ from typing import Any
 
 from finitely._report.audits import AuditReport, Gap
 from finitely._report.checked import Checked
+from finitely._report.comparison import Comparison
 from finitely._report.environment import Environment
 from finitely._report.finding import Finding
 from finitely._report.headroom import Headroom
@@ -38,6 +39,7 @@ class Report:
     checked: Checked | None = None
     environment: Environment | None = None
     precision: Precision | None = None
+    comparison: Comparison | None = None  # in a report of `diff`
 
     def audit_report(self) -> AuditReport:
         return AuditReport(**vars(self.audit), findings=self.findings, notes=self.notes)

@@ -11,6 +11,7 @@ from typing import Any
 from finitely._report import (
     audits,
     checked,
+    comparison,
     environment,
     finding,
     headroom,
@@ -101,6 +102,7 @@ _LINK = record(
 _GROWTH = record(
     finding.Growth, step=INTEGER, loss=NUMBER, weight=optional(NUMBER), gradient=optional(NUMBER)
 )
+_SIDE = record(finding.Side, record=TEXT, op=TEXT, place=PLACE, inner=optional(PLACE))
 _FINDING = record(
     finding.Finding,
     origin=ORIGIN,
@@ -114,6 +116,7 @@ _FINDING = record(
     count=INTEGER,
     excerpt=optional(record(finding.Excerpt, first=INTEGER, lines=_TEXTS)),
     ranks=list_of(INTEGER),
+    sides=if_set(list_of(_SIDE)),
 )
 _CHECKED = record(
     checked.Checked,
@@ -125,7 +128,7 @@ _CHECKED = record(
     faults=_TEXTS,
     unshadowed=if_set(dict_of(INTEGER)),
 )
-_ENVIRONMENT = record(
+ENVIRONMENT = record(
     environment.Environment,
     command=TEXT,
     python=TEXT,
@@ -181,6 +184,20 @@ _MODULE_ERROR = record(
     gradient=optional(NUMBER),
 )
 _PRECISION = record(precision.Precision, modules=list_of(_MODULE_ERROR))
+_RECORDED = record(
+    comparison.Recorded, name=TEXT, results=INTEGER, unpaired=INTEGER, environment=ENVIRONMENT
+)
+_COMPARISON = record(
+    comparison.Comparison,
+    verdict=one_of("identical", "rounding", "differs", "incomplete"),
+    a=_RECORDED,
+    b=_RECORDED,
+    summary=_TEXTS,
+    error=optional(NUMBER),
+    errors=list_of(NUMBER),
+    results_per_point=INTEGER,
+    parted_at=optional(INTEGER),
+)
 
 _TENSOR_FINDING = record(
     scan.TensorFinding,
@@ -254,10 +271,11 @@ def _report(scan: object, audit: object) -> JsonType:
         shown=optional(list_of(_FINDING)),
         headroom=optional(_HEADROOM),
         precision=optional(_PRECISION),
+        comparison=optional(_COMPARISON),
         scan=optional(_SCAN),
         audit=optional(_AUDIT),
         checked=optional(_CHECKED),
-        environment=optional(_ENVIRONMENT),
+        environment=optional(ENVIRONMENT),
     )
 
 

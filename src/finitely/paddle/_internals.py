@@ -142,6 +142,33 @@ def parameters_of(optimizer: Any) -> list[Tensor]:
     ]
 
 
+def hyperparameters(optimizer: Any) -> list[dict[str, Any]]:
+    def number(value: Any) -> Any:
+        return value.item() if isinstance(value, Tensor) else getattr(value, "_coeff", value)
+
+    found, own = [], vars(optimizer)
+    decays = own.get("_apply_decay_param_fun") or bool
+    for group in optimizer._param_groups or ():
+        group = group if isinstance(group, dict) else {"params": [group]}
+        options = {name: number(group.get(key, own.get(f"_{key}"))) for name, key in _OPTIONS}
+        if options["weight_decay"] is None:
+            options["weight_decay"] = number(own.get("regularization")) or 0
+        if (first := options.pop("beta1")) is not None:
+            options["betas"] = first, options["beta2"]
+        options = {name: v for name, v in options.items() if v is not None and name != "beta2"}
+        for parameter in group["params"]:
+            rate = optimizer.get_lr() * getattr(parameter, "optimize_attr", {}).get(
+                "learning_rate", 1
+            )
+            decay = options["weight_decay"] if decays(parameter.name) else 0
+            found.append({**options, "lr": rate, "weight_decay": decay})
+    return found
+
+
+_OPTIONS = [("eps", "epsilon"), ("nesterov", "use_nesterov")]
+_OPTIONS += [(name, name) for name in ("beta1", "beta2", "momentum", "weight_decay")]
+
+
 def optimizer_state(optimizer: Any, parameter: Tensor) -> list[tuple[str, Tensor]]:
     master = getattr(optimizer, "_master_weights", {}).get(parameter.name)
     key = parameter.name if master is None else master.name

@@ -557,3 +557,11 @@ def process_group(group: Any) -> Any:
         if isinstance(group, torch.ScriptObject)
         else group
     )
+
+
+def allows_tf32(for_matmul: bool) -> bool:
+    """On CUDA, for a matmul or else a convolution. `allow_tf32` raises if both APIs were used."""
+    if not hasattr(torch.backends, "fp32_precision"):  # before torch 2.9
+        return bool((torch.backends.cuda.matmul if for_matmul else torch.backends.cudnn).allow_tf32)
+    owner: Any = torch.backends.cuda.matmul if for_matmul else torch.backends.cudnn.conv  # type: ignore[attr-defined]
+    return bool(owner.fp32_precision == "tf32")

@@ -7,9 +7,10 @@ from importlib import resources
 from finitely._report.checked import Checked
 from finitely._report.environment import Environment
 from finitely._report.finding import Finding
-from finitely._report.page import audits, findings, magnitudes, precision, scans
+from finitely._report.page import audits, comparison, findings, magnitudes, precision, scans
 from finitely._report.page.markup import Content, Markup, card, joined, tag
 from finitely._report.report import Report
+from finitely._report.text.comparison import coverage
 
 _HEAD = """<!doctype html>
 <html lang="en"><head><meta charset="utf-8">
@@ -25,11 +26,13 @@ def document(report: Report) -> str:
         command, (title, body) = "scan", scans.page(report.scan, report.findings)
     elif report.audit is not None:
         command, (title, body) = "audit", audits.page(report.audit_report())
+    elif report.comparison is not None:
+        command, (title, body) = "diff", comparison.page(report.comparison, report.findings)
     else:
         command, (title, body) = "run", _run(report)
     banner = tag("p.banner", tag("b", "finitely"), f" {command} {report.subject}")
     notes = card("Notes", (tag("p", note) for note in report.notes)) if report.notes else None
-    checked = _checked(report.checked) if report.checked else None
+    checked = _checked(report.checked, report.comparison is not None) if report.checked else None
     page = _styled(banner, body, notes, checked, _environment(report.environment))
     return f"{_HEAD}{tag('title', title)}</head>{tag('body', page)}</html>"
 
@@ -44,7 +47,9 @@ def _styled(*content: Content) -> Markup:
     return tag("div.finitely", tag("style", Markup(style)), tag("div.sheet", *content))
 
 
-def _checked(checked: Checked) -> Content:
+def _checked(checked: Checked, is_of_diff: bool) -> Content:
+    if is_of_diff:
+        return card("What was compared", (tag("p", line) for line in coverage(checked)))
     faults = (tag("pre", fault) for fault in checked.faults)
     return card("What was checked", [tag("p", f"finitely {checked.line()}"), *faults])
 

@@ -70,7 +70,7 @@ def panel(
     drawing = tag(
         "svg.chart",
         _axes(frame, unit),
-        None if birth is None else _birth(frame, birth),
+        None if birth is None else _birth(frame, birth, unit),
         (frame.line(line) for line in sorted(lines, key=lambda line: line.style == "first")),
         (frame.level("limit", value) for value in limits.values()),
         (tag("text.limit", name, x=frame.left + 4, y=frame.y(v) - 4) for name, v in limits.items()),
@@ -88,8 +88,8 @@ def sparkline(
     return tag("svg.spark", frame.level("limit", limit), frame.line(line), viewBox="0 0 110 28")
 
 
-def _birth(frame: _Frame, step: int) -> Markup:
-    x, label = frame.x(step), tag("title", f"born in step {step}")
+def _birth(frame: _Frame, step: int, unit: str) -> Markup:
+    x, label = frame.x(step), tag("title", f"born in {unit} {step}")
     return tag("line.birth", label, x1=x, x2=x, y1=frame.top, y2=frame.bottom)
 
 

@@ -14,7 +14,7 @@ def article(finding: Finding, magnitudes: Content = None) -> Markup:
     birth = card(
         "Origin",
         tag("h3", text.heading(origin, finding.counts_steps, finding.ranks)),
-        _source(finding),
+        _sides(finding) if finding.sides else _source(finding),
         (tag("p", sentence) for sentence in (origin.reason, *origin.operands)),
         _fix(finding.fix),
     )
@@ -39,7 +39,16 @@ def article(finding: Finding, magnitudes: Content = None) -> Markup:
 
 
 def _start(origin: Origin) -> str:
-    return "loss of digits" if origin.nature == "rounded" else "birth"
+    return {"rounded": "loss of digits", "differs": "parting"}.get(origin.nature, "birth")
+
+
+def _sides(finding: Finding) -> Content:
+    return [
+        _listing(place.file, place.line, place.line, [place.source], function=side.record)
+        for side in finding.sides
+        for place in (side.place, side.inner)
+        if place is not None
+    ]
 
 
 def _listing(

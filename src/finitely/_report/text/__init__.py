@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from finitely._report import words
 from finitely._report.report import Report
-from finitely._report.text import audits, findings, headroom, precision, scans
+from finitely._report.text import audits, comparison, findings, headroom, precision, scans
 
 
 def document(report: Report) -> str:
@@ -12,6 +12,8 @@ def document(report: Report) -> str:
         return scans.render(report.scan, report.findings)
     if report.audit is not None:
         return audits.render(report.audit_report())
+    if report.comparison is not None:
+        return comparison.render(report.comparison, report.findings, report.notes, report.checked)
     parts = [*map(findings.render, report.findings)] or ["No finding."]
     parts += map(findings.render_shown, report.shown or ())
     if report.notes:

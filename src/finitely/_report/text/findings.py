@@ -11,9 +11,9 @@ from finitely._report.text.layout import table, wrap
 
 
 def render(finding: Finding) -> str:
+    summary = [finding.harm.summary]
     sections = (
-        [finding.harm.summary],
-        birth(finding),
+        *([summary + _parting(finding)] if finding.sides else [summary, birth(finding)]),
         *(_parent(parent, finding.counts_steps) for parent in finding.parents),
         _divergence(finding.divergence),
         _chain(finding),
@@ -44,6 +44,21 @@ def birth(finding: Finding) -> list[str]:
     return [heading(origin, finding.counts_steps, finding.ranks), *_source(origin), *lines]
 
 
+def _parting(finding: Finding) -> list[str]:
+    """The lines of both runs. If they are the same, they stand once."""
+    by_record: dict[str, list[Place]] = {}
+    for side in finding.sides:
+        places = by_record.setdefault(side.record, [])
+        places += [one for one in (side.place, side.inner) if one and one not in places]
+    rows = {
+        record: [(words.where(place.file, place.line), place.source) for place in places]
+        for record, places in by_record.items()
+    }
+    first, *others = rows.values()
+    named = [(record, *row) for record, own in rows.items() for row in own]
+    return table(first if others == [first] else named) + wrap(finding.origin.reason)
+
+
 def heading(origin: Origin, counts_steps: bool, ranks: Sequence[int] = ()) -> str:
     op = words.familiar(origin.op)
     once = "Not traced: seen" if origin.cause == "not-checked" else "Not reproduced: seen once"
@@ -53,6 +68,7 @@ def heading(origin: Origin, counts_steps: bool, ranks: Sequence[int] = ()) -> st
         "unseen": "First seen",
         "unrepeated": once,
         "rounded": "Lost",
+        "differs": "Parted",
     }
     action = {
         "forward": f"in {op}",

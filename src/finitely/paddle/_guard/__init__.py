@@ -51,11 +51,16 @@ def observing(thread: GuardedThread) -> Iterator[None]:
             thread.remark(remark)
     if thread.settings.precision:
         thread.checked.missed("Precision is not checked on Paddle.", complete=False)
-    outer, thread_state.thread = thread_state.thread, thread
+    outer, recorder = (thread_state.thread, thread_state.recorder), None
+    if thread.settings.record:
+        from finitely.paddle._guard.recording import PaddleRecorder
+
+        recorder = thread.listener(PaddleRecorder)
+    thread_state.thread, thread_state.recorder = thread, recorder
     try:
         yield
     finally:
-        thread_state.thread = outer
+        thread_state.thread, thread_state.recorder = outer
 
 
 def is_data_worker(process: Any) -> bool:

@@ -67,3 +67,4 @@ def arrived(thread: GuardedThread, nest: Any, op: str, way: str, file: str = "")
         with Unobserved():
             thread.log.came_from(Outside(op, file), sys._getframe(1), tensors)
             report(thread.happened, Arrival(tensors, op, "input", way))
+        thread.arrived(op, tensors)

@@ -171,6 +171,8 @@ def _following_py_layer(backward: Function) -> Function:
             report(thread.gradients_summed, lambda: [(upstreams, record.pointer)])
             outer, thread_state.node = thread_state.node, record
             try:
+                if (recorder := thread_state.recorder) is not None and recorder.is_on:
+                    thread.run_hook(recorder.node_begins, record, upstreams)
                 gradients = backward(context, *upstreams)
             finally:
                 thread_state.node = outer

@@ -22,7 +22,7 @@ def install(stack: ExitStack) -> None:
 def _exchanging(exchange: Function) -> Function:
     def exchange_unseen(*args: Any, **kwargs: Any) -> Any:
         if thread := live_thread():
-            report(thread.going_unseen, NOT_FOLLOWED)
+            report(thread.exchanged_unseen, NOT_FOLLOWED, exchange.__name__, (args, kwargs))
         return exchange(*args, **kwargs)
 
     return exchange_unseen

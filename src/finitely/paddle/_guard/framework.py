@@ -145,6 +145,7 @@ class Paddle:
     region = staticmethod(region)
     gradient = staticmethod(gradient)
     parameters_of = staticmethod(_internals.parameters_of)
+    hyperparameters = staticmethod(_internals.hyperparameters)
     optimizer_state = staticmethod(_internals.optimizer_state)
     dtype_name = staticmethod(buffers.dtype_name)
     storage_bytes = staticmethod(_internals.storage_bytes)

@@ -41,6 +41,7 @@ class Node:
         "plan",
         "pointer",
         "recomputes",
+        "recorded",
         "scope",
         "site",
     )
@@ -49,6 +50,7 @@ class Node:
         self.op, self.plan, self.site, self.scope = op, plan, site, scope
         self.is_traced_whole, self.recomputes, self.pointer = True, False, 0
         self.kept: dict[str, Tensor] = {}  # operands and results, which the node has saved too
+        self.recorded: Any = None  # what the recorder knows of the forward op
 
     def attach(self, node: Any) -> None:
         self.pointer = node.node_ptr()
@@ -64,6 +66,9 @@ class Node:
         if thread is not None and graph is not None and thread.live:
             outer, thread_state.node = thread_state.node, self
             try:
+                if (recorder := thread_state.recorder) is not None and recorder.is_on:
+                    edges = graph.edges.get(self.pointer, [])
+                    thread.run_hook(recorder.node_ran, self, edges, gradients, upstreams)
                 if self.pointer in graph.running.arrived or not _are_clean(thread, gradients):
                     with Unobserved():
                         report(thread.happened, self._run(graph, gradients, upstreams))
@@ -117,6 +122,8 @@ def remember(plan: Plan, args: tuple[Any, ...], result: Any) -> Node | None:
         return None
     record = Node(plan.base, plan, thread_state.site_of(sys._getframe(2)), thread_state.scope)
     record.attach(node)
+    if thread_state.is_recording:
+        thread_state.last_node = record
     if thread_state.context is not None:
         context, thread_state.context = thread_state.context(), None
         if context is not None and node.name().startswith(_internals.PY_LAYER_NODE):

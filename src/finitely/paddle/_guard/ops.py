@@ -19,7 +19,7 @@ from finitely.paddle import _buffers as buffers
 from finitely.paddle._guard import nodes
 from finitely.paddle._guard.calls import describe, mapped
 from finitely.paddle._guard.framework import is_float, key, parts
-from finitely.paddle._guard.plans import ONLY_READ, Plan
+from finitely.paddle._guard.plans import Plan
 
 
 class Op(ops.Op):
@@ -62,13 +62,7 @@ class Op(ops.Op):
 
     def targets(self) -> list[Tensor]:
         if self._targets is None:
-            written = self.kwargs.get("out")
-            if written is None and self.plan.writes_several:
-                bound = self.plan.bind(self.args, {})
-                written = [value for name, value in bound.items() if name not in ONLY_READ]
-            elif written is None and self.plan.writes:
-                written = self.args[:1]
-            self._targets = parts(written)
+            self._targets = parts(self.plan.written(self.args, self.kwargs))
         return self._targets
 
     def targets_read(self) -> list[Tensor]:

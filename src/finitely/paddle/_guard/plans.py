@@ -79,7 +79,7 @@ _CHECK_INDICES = names("""
     scatter_nd_add index_add index_put cross_entropy nll_loss one_hot
 """)
 # Of the arguments of an op that writes to several, those that it only reads.
-ONLY_READ = names("x scale bias grad learning_rate skip_update")
+_ONLY_READ = names("x scale bias grad learning_rate skip_update")
 _LOSSES = ("loss", "cross_entropy", "warpctc")
 # Their gradients do not depend on their operands' values.
 _ADDITIVE = names("add subtract scale sum mean dropout")
@@ -121,3 +121,11 @@ class Plan:
         """The arguments by name. The positional ones come first."""
         extra = (f"argument {n}" for n in range(len(self.arguments), len(args)))
         return dict(zip((*self.arguments, *extra), args, strict=False)) | kwargs
+
+    def written(self, args: Sequence[Any], kwargs: dict[str, Any]) -> object:
+        """The arguments that it writes to, as a nest."""
+        if (out := kwargs.get("out")) is not None:
+            return out
+        if self.writes_several:
+            return [value for name, value in self.bind(args, {}).items() if name not in _ONLY_READ]
+        return args[:1] if self.writes else ()

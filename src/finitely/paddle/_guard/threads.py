@@ -16,6 +16,9 @@ class ThreadState(ModuleStack):
     graph: Any = None  # of the running backward pass
     node: Any = None  # the node whose gradient is being reported, or the running `PyLayer`'s
     applying: Any = None  # the record of the `PyLayer` that is about to get its context
+    recorder: Any = None  # under `--record`
+    is_recording = False  # the recorder has called an op's wrapper
+    last_node: Any = None  # that an op has made, until the recorder takes it
     context: Callable[[], Any] | None = None  # a weak reference to our own op's `PyLayer` context
 
 

@@ -65,6 +65,9 @@ def observed(plan: Plan, function: Function) -> Function:
         thread = thread_state.thread
         if thread is None or not thread.live or not paddle.in_dynamic_mode():
             return function(*args, **kwargs)
+        recorder = thread_state.recorder
+        if recorder is not None and recorder.is_on and not thread_state.is_recording:
+            return recorder.run(thread, plan, run, args, kwargs)
         thread_state.thread = None
         try:
             path, write = _USUAL, writes_of.begin(thread, plan, args, kwargs)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
@@ -51,13 +52,18 @@ def hooks() -> Iterator[None]:
 @contextmanager
 def observing(thread: GuardedThread) -> Iterator[None]:
     with ExitStack() as stack:
-        kind = HeadroomMode if thread.settings.headroom else GuardMode
+        kinds: list[type[GuardMode]] = []
+        if thread.settings.record:
+            from finitely.torch._guard.recording import RecordMode
+
+            kinds.append(RecordMode)
         if thread.settings.precision:
             from finitely.torch._guard.precision import literals, mode
 
             stack.enter_context(literals.hooks())
-            kind = mode.PrecisionMode if kind is GuardMode else mode.PrecisionAndHeadroomMode
-        modes: list[_internals.TorchDispatchMode] = [kind(thread)]
+            kinds.append(mode.PrecisionMode)
+        kinds.append(HeadroomMode if thread.settings.headroom else GuardMode)
+        modes: list[_internals.TorchDispatchMode] = [_combined(*kinds)(thread)]
         if thread.settings.check_inputs:
             modes.append(InputMode(thread))
         for one in modes:
@@ -65,6 +71,12 @@ def observing(thread: GuardedThread) -> Iterator[None]:
             stack.callback(_internals.remove_mode, one)
         stack.callback(forwards.tag_all)
         yield
+
+
+@functools.cache
+def _combined(*kinds: type[GuardMode]) -> type[GuardMode]:
+    """Each kind passes an op on to the next."""
+    return kinds[0] if len(kinds) == 1 else type(kinds[0].__name__, kinds, {})
 
 
 def is_data_worker(process: Any) -> bool:

@@ -138,6 +138,7 @@ class Torch:
     position = staticmethod(positions.position)
     op_context = staticmethod(forwards.op_context)
     parameters_of = staticmethod(_optimizers.parameters_of)
+    hyperparameters = staticmethod(_optimizers.hyperparameters)
     optimizer_state = staticmethod(_optimizers.optimizer_state)
     unobserved = _Unobserved
 

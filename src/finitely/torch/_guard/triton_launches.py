@@ -107,7 +107,7 @@ def _binding_grid(bind: Function) -> Function:
             number = _internals.next_sequence_number()
             thread.run_hook(forwards.remember, thread, plan.name, number, 1, sys._getframe(1))
             result = thread.run_op(op, unobserved)
-            thread.kernel_ran(plan.name, [op.args[position] for position, _ in plan.written])
+            thread.kernel_ran(plan.name, op.args, [op.args[n] for n, _ in plan.written])
             return result
 
         return launch_as_op

@@ -8,15 +8,15 @@ from collections.abc import Callable, Iterable, Iterator
 import torch
 from torch import Tensor
 
+from finitely._core.limits import LIMITS
 from finitely._guard.context import OpContext
 from finitely._guard.families import names
 from finitely._guard.provenance.calls import Flow
 from finitely._precision import integers
 from finitely._precision.differences import Sample
 from finitely._precision.errors import Output
-from finitely._precision.formats import LIMITS
 from finitely.torch._guard import families
-from finitely.torch._guard.precision.calls import Call
+from finitely.torch._guard.bound import Call
 from finitely.torch._guard.precision.shadows import DTYPE_NAMES, WIDER, Shadows, sample
 from finitely.torch._guard.precision.wider import run_wider
 

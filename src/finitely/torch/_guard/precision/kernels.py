@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 
 from finitely import reference
+from finitely._core.limits import LIMITS
 from finitely._guard.context import OpContext
 from finitely._guard.provenance.calls import Flow
 from finitely._precision.differences import Sample
-from finitely._precision.formats import LIMITS
 from finitely._precision.kernels import KernelRule
 from finitely.torch import _internals
+from finitely.torch._guard.bound import Call
 from finitely.torch._guard.plans import Plan
-from finitely.torch._guard.precision.calls import Call
 from finitely.torch._guard.precision.shadows import DTYPE_NAMES, sample
 from finitely.torch._guard.precision.wider import rounds_float32, run_wider
 

@@ -16,10 +16,10 @@ from finitely._guard.phases import Update
 from finitely._precision.errors import Error
 from finitely._precision.judge import Judge
 from finitely.torch import _internals
+from finitely.torch._guard.bound import Call, tensors_in
 from finitely.torch._guard.framework import is_dense, parts
 from finitely.torch._guard.ops import is_out_of_memory
 from finitely.torch._guard.plans import Kind
-from finitely.torch._guard.precision.calls import Call, tensors_in
 from finitely.torch._guard.precision.ops import OpShadows
 from finitely.torch._guard.precision.shadows import DTYPE_NAMES, SAMPLED, ByStorage, Shadows
 from finitely.torch._guard.precision.updates import UpdateShadows
@@ -92,7 +92,7 @@ class ShadowRun(Listener):
         for position, item in enumerate(call.items()):
             is_update, old = prepared[position] if prepared else (False, {})
             if not _is_plain(item):
-                self.kernel_ran(call.plan.name, item.outputs())
+                self.kernel_ran(call.plan.name, (), item.outputs())
             elif is_update:
                 self._updated(item, old, in_step, context)
             elif self._is_chosen(item):
@@ -131,7 +131,7 @@ class ShadowRun(Listener):
     @_shadowing
     def foreign_op_ran(self, call: Call, made: Collection[int]) -> None:
         if not _is_plain(call):
-            self.kernel_ran(call.plan.name, call.outputs())
+            self.kernel_ran(call.plan.name, (), call.outputs())
         elif self._is_chosen(call):
             self._ops.foreign_op_ran(call, made, self._judge.context(call.plan.name))
 
@@ -205,18 +205,18 @@ class ShadowRun(Listener):
             else:
                 self._judge.results.result(error, context(), f"What {op} sends", position)
 
-    def received(self, nest: object) -> None:
+    def received(self, op: str, nest: object) -> None:
         for tensor in parts(nest):
             self._shadows.cut(tensor)
 
-    def kernel_ran(self, name: str, written: object) -> None:
+    def kernel_ran(self, name: str, given: object, written: object) -> None:
         if floats := [one for one in parts(written) if one.dtype in DTYPE_NAMES]:
             self._judge.unshadowed(name)
-            self.received(floats)
+            self.received(name, floats)
 
-    def region_ran(self, written: object) -> None:
+    def region_ran(self, given: object, written: object) -> None:
         self._checked.missed(_COMPILED, complete=False)
-        self.paused() if written is None else self.received(written)
+        self.paused() if written is None else self.received("", written)
 
     @_shadowing
     def update_begins(self, update: Update) -> None:

@@ -10,11 +10,10 @@ import torch
 
 from finitely._guard.events import GuardedThread
 from finitely.torch import _internals
+from finitely.torch._guard.bound import Call
 from finitely.torch._guard.framework import parts
-from finitely.torch._guard.headroom import HeadroomMode
 from finitely.torch._guard.mode import GuardMode
 from finitely.torch._guard.plans import PLANS, Kind, Plan, plan_for
-from finitely.torch._guard.precision.calls import Call
 from finitely.torch._guard.precision.listener import ShadowRun
 from finitely.torch._guard.precision.wider import is_foreign
 from finitely.torch._guard.threads import OwnMode, thread_state
@@ -36,10 +35,6 @@ class PrecisionMode(GuardMode):
         if plan is None or any(map(_internals.is_wrapper, types)):
             return run_op()
         return _shadowed(thread, self._run, Call(plan, args, kwargs or {}), run_op)
-
-
-class PrecisionAndHeadroomMode(PrecisionMode, HeadroomMode):
-    pass
 
 
 class _InnerMode(OwnMode):

@@ -18,8 +18,8 @@ from finitely._precision.errors import SUBTRACTING, Error, Output
 from finitely._precision.judge import Judge
 from finitely.torch import _internals
 from finitely.torch._guard import families
+from finitely.torch._guard.bound import Call
 from finitely.torch._guard.precision import kernels
-from finitely.torch._guard.precision.calls import Call
 from finitely.torch._guard.precision.integers import JOINING, Integers, holds
 from finitely.torch._guard.precision.shadows import (
     DTYPE_NAMES,

@@ -11,8 +11,8 @@ from typing import Generic, TypeVar
 import torch
 from torch import Tensor
 
+from finitely._core import limits
 from finitely._kernels.strides import sample_stride
-from finitely._precision import formats
 from finitely._precision.differences import Sample, compare
 from finitely._precision.drifts import Drift
 from finitely._precision.errors import Error
@@ -23,10 +23,10 @@ Value = TypeVar("Value")
 
 SAMPLED = 1 << 13  # elements of each result
 _LARGE, _MAX_SIZES = 1 << 24, 1 << 12
-_REAL = {getattr(torch, name): name for name in formats.LIMITS}
+_REAL = {getattr(torch, name): name for name in limits.LIMITS}
 # A complex number counts as two of its parts.
 DTYPE_NAMES = _REAL | {torch.complex64: "float32", torch.complex128: "float64"}
-WIDER = {dtype: getattr(torch, formats.wider(name)) for dtype, name in DTYPE_NAMES.items()}
+WIDER = {dtype: getattr(torch, limits.wider(name)) for dtype, name in DTYPE_NAMES.items()}
 
 
 class ByStorage(Generic[Value]):

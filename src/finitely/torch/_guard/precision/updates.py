@@ -25,7 +25,7 @@ from finitely._precision.errors import Error, Output
 from finitely._precision.judge import Judge
 from finitely._precision.updates import History
 from finitely.torch._guard import families
-from finitely.torch._guard.precision.calls import Call
+from finitely.torch._guard.bound import Call
 from finitely.torch._guard.precision.shadows import DTYPE_NAMES, ByStorage, spaced, view_key
 from finitely.torch._guard.precision.wider import is_random, run_wider
 from finitely.torch._internals import as_numpy

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from finitely._guard.families import names
 from finitely._guard.provenance.calls import Flow
+from finitely.torch._guard.bound import Call
 from finitely.torch._guard.ops import is_out_of_memory
 from finitely.torch._guard.plans import Kind, Plan
 from finitely.torch._guard.precision import attention
-from finitely.torch._guard.precision.calls import Call
 from finitely.torch._guard.precision.shadows import DTYPE_NAMES
 
 Outputs = Sequence[Tensor | None]

@@ -1,0 +1,149 @@
+"""One process of a record, indexed for comparison."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from functools import cached_property
+
+import numpy as np
+
+from finitely._core.limits import LIMITS
+from finitely._diff import families, sketches
+from finitely._diff.sketches import HIGH, LOW, Sketch
+from finitely._diff.values import (
+    COPY,
+    GRADIENT,
+    KEPT,
+    MARKS,
+    NO_SKETCH,
+    READ,
+    RETURNED,
+    UPDATE,
+    VIEW,
+    WEIGHT,
+    Process,
+    Value,
+)
+
+FEW = 16  # A value with fewer elements may agree with another by chance, or be a cancellation.
+
+
+class Graph:
+    def __init__(self, name: str, process: Process) -> None:
+        self.name, (self.status, self.values, self.sketches) = name, process
+        self.sums = self.sketches["sums"]
+        self.sizes = [math.prod(value.shape) for value in self.values]
+        self.families = [families.common(value.call.family) for value in self.values]
+        self.sketch_of: list[int] = []  # a copy and a mark may share that of their source
+        self.norms: list[float] = []  # the 2-norm, roughly
+        self.is_pairable: list[bool] = []
+        self.bases: list[int] = []  # what it is a copy or another order of, or else itself
+        self._norms = sketches.norm(self.sums).tolist()
+        for index, value in enumerate(self.values):
+            self._add(index, value)
+        self.outputs = self._outputs()
+        for index, value in enumerate(self.values):
+            if value.call.kind in (GRADIENT, KEPT) and index not in self.outputs:
+                self.is_pairable[index] = False
+
+    def _add(self, index: int, value: Value) -> None:
+        kind, sketch, size = value.call.kind, value.sketch, self.sizes[index]
+        source = value.sources[0] if value.sources else None
+        is_alike = source is not None and self.sizes[source] == size
+        shared = self.sketch_of[source] if source is not None and is_alike else NO_SKETCH
+        if sketch == NO_SKETCH and kind in (COPY, WEIGHT, *MARKS):
+            sketch = shared
+        is_copy = kind == COPY and shared != NO_SKETCH and self._is_rounding(value, sketch, shared)
+        norm = self._norms[sketch] if sketch != NO_SKETCH else 0.0
+        if sketch == NO_SKETCH and source is not None:
+            norm = self.norms[source] * math.sqrt(size / max(self.sizes[source], 1))
+        is_moved = kind in (COPY, VIEW) and len(value.sources) == 1 and size > 0
+        is_moved = is_moved and (sketch == NO_SKETCH or is_copy or (kind == COPY and shared < 0))
+        self.sketch_of.append(sketch)
+        self.norms.append(norm)
+        self.is_pairable.append(sketch != NO_SKETCH and size > 0 and not is_copy)
+        self.bases.append(self.bases[source] if is_moved and source is not None else index)
+
+    def _is_rounding(self, value: Value, own: int, source: int) -> bool:
+        """A cast may also overflow, or cut off fractions."""
+        if own == source:
+            return True
+        unit = LIMITS[value.dtype].unit if value.dtype in LIMITS else 1e-6
+        gap = self.sums[own] - self.sums[source]
+        return bool(math.sqrt(gap @ gap) <= 2 * max(unit, 1e-7) * self._norms[source])
+
+    def _outputs(self) -> set[int]:
+        """The values by which a run is judged."""
+        last_gradients: dict[object, int] = {}
+        outputs, names = set[int](), set[str]()
+        for index, value in enumerate(self.values):
+            call, context = value.call, value.context
+            if call.kind == GRADIENT:
+                last_gradients[call.name or self.bases[value.sources[1]], value.step] = index
+            elif call.kind == WEIGHT:
+                outputs.update([index] * (call.name in names))
+                names.add(call.name)
+            elif (
+                call.kind == UPDATE
+                # A library reads integers to steer itself, and so does the framework with floats.
+                or (call.kind == READ and (context.is_users or (context.inner and is_float(value))))
+                or (call.family == "model" and call.kind == RETURNED and not self.is_used(index))
+                or (call.kind == KEPT and (self.sizes[index] > 1 or not self.reads))
+            ):
+                outputs.add(index)
+        return outputs | set(last_gradients.values())
+
+    @cached_property
+    def reads(self) -> Counter[tuple[str, int]]:
+        """How often each line reads a value, in each step."""
+        marks = (value for value in self.values if value.call.kind == READ)
+        return Counter((value.context.place.source, value.step) for value in marks)
+
+    @cached_property
+    def _used(self) -> set[int]:
+        used = set[int]()
+        for index in reversed(range(len(self.values))):
+            kind = self.values[index].call.kind
+            if kind not in MARKS and (kind not in (COPY, VIEW) or index in used):
+                used.update(self.values[index].sources)
+        return used
+
+    def is_used(self, mark: int) -> bool:
+        """Whether an op has computed with what was marked."""
+        return self.values[mark].sources[0] in self._used
+
+    @cached_property
+    def is_constant(self) -> list[bool]:
+        """By sketch."""
+        measures = self.sketches["measures"]
+        return np.equal(measures[:, LOW], measures[:, HIGH]).tolist()  # type: ignore[no-any-return]
+
+    @cached_property
+    def has_halves(self) -> bool:
+        kinds = {(value.dtype, value.call.computes_in) for value in self.values}
+        return any(math or (dtype in LIMITS and LIMITS[dtype].bits < 24) for dtype, math in kinds)
+
+    def sketch(self, index: int) -> Sketch:
+        return self.sketches[self.sketch_of[index]]
+
+    def rms(self, index: int) -> float:
+        return self.norms[index] / math.sqrt(max(self.sizes[index], 1))
+
+    def operands(self, index: int) -> list[int]:
+        return [self.bases[source] for source in self.values[index].sources]
+
+    def moves(self, index: int) -> Iterator[Value]:
+        """The copies and views that lead back to its base."""
+        while self.bases[index] != index:
+            yield self.values[index]
+            index = self.values[index].sources[0]
+
+    def is_result(self, index: int) -> bool:
+        """Whether it counts among the compared results."""
+        return self.is_pairable[index] and self.values[index].call.kind not in MARKS
+
+
+def is_float(value: Value) -> bool:
+    return "float" in value.dtype or "complex" in value.dtype
