@@ -90,10 +90,13 @@ class Graph:
                 # A library reads integers to steer itself, and so does the framework with floats.
                 or (call.kind == READ and (context.is_users or (context.inner and is_float(value))))
                 or (call.family == "model" and call.kind == RETURNED and not self.is_used(index))
-                or (call.kind == KEPT and (self.sizes[index] > 1 or not self.reads))
             ):
                 outputs.add(index)
-        return outputs | set(last_gradients.values())
+        outputs.update(last_gradients.values())
+        # What was left over before the last output is not what the run was for.
+        last = max((n for n in outputs if self.values[n].call.kind != WEIGHT), default=-1)
+        kept = (n for n, value in enumerate(self.values) if value.call.kind == KEPT)
+        return outputs | {n for n in kept if self.values[n].sources[0] > last}
 
     @cached_property
     def reads(self) -> Counter[tuple[str, int]]:

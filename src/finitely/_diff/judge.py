@@ -72,8 +72,11 @@ class Judge:
         self.is_same_system = _system(self.a) == _system(self.b)
         self._unseen = _UNSEEN_HALVES if self.a.has_halves or self.b.has_halves else _UNSEEN
         for pair in distances.measured(pairs):
-            self.measured[pair.b] = pair
-            self._states[0][pair.a] = self._states[1][pair.b] = self._judge(pair)
+            if (state := self._judge(pair)) is None:
+                pairs.dissolve(pair.b)
+            else:
+                self.measured[pair.b] = pair
+                self._states[0][pair.a] = self._states[1][pair.b] = state
 
     def state(self, side: int, index: int) -> State:
         """Of a value that has no pair, it follows from its sources."""
@@ -103,7 +106,8 @@ class Judge:
             expected = Expected(0.0, error, error, error, False)
         return expected, _earliest(*jumps)
 
-    def _judge(self, pair: Pair) -> State:
+    def _judge(self, pair: Pair) -> State | None:
+        """None if the two were paired for being near, and are not near enough."""
         (theirs, their_jump), (ours, our_jump) = (
             self._inherited(0, pair.a),
             self._inherited(1, pair.b),
@@ -119,6 +123,10 @@ class Judge:
             state = self._judge_value(pair._replace(error=pair.rearranged / 2), expected, jump)
         else:
             state = self._judge_value(pair, expected, jump)
+        if state.jump and pair.b in self.pairs.by_value_alone:
+            if state.jump.pair.b == pair.b:
+                self.jumps.pop()
+            return None
         if jump and state.jump is None and self.b.sizes[pair.b] > 1:
             jump.is_healed = True
         if state.jump is None:
@@ -140,13 +148,14 @@ class Judge:
         if jump is None:
             jump = self._jump(pair, expected, kink)
         elif self._heals(jump, pair, HEALED * expected.likely + kink):
-            jump = None
+            return State(min(error, expected.safe))
         elif self._starts_anew(pair):
             jump = self._new_jump(pair, expected.brought, earlier=jump)
         if jump is not None:
             # Under a loss scale, the rounding of a whole backward pass shows only in this.
             rest = self._unscaled(pair)
-            return State(rest if rest < OTHER_KERNEL * expected.safe else expected.safe, jump)
+            is_scaled = rest < min(error / 10, OTHER_CODE * expected.safe)
+            return State(rest if is_scaled else min(error, expected.safe), jump)
         if value.call.kind not in MARKS:
             self._note_agreement(pair, expected)
         if not is_float(value) and value.dtype != "bool" and expected.is_discrete:
@@ -267,15 +276,18 @@ class Judge:
             return False
         # The loss of a batch is not that of one of its parts.
         counts = [g.reads[v.context.place.source, v.step] for g, v in ((self.a, a), (self.b, b))]
-        return pair.b in self.pairs.by_value_alone or counts[0] != counts[1]
+        return counts[0] != counts[1]
 
     def _note_agreement(self, pair: Pair, expected: Expected) -> None:
         is_discrete = expected.is_discrete or not is_float(self.b.values[pair.b])
         if is_discrete and pair.error and not expected.brought > 0.3:
             self.flips.append(pair)
-        elif pair.error > 0.3 and self.b.sizes[pair.b] >= FEW:
+        # A gradient may be nothing but rounding, as that of a bias before a norm is.
+        if is_discrete or self.b.sizes[pair.b] < FEW or self.b.values[pair.b].context.phase != "forward":
+            return
+        if pair.error > 0.3:
             self.unjudged.append(pair)
-        if not is_discrete and expected.brought and self.b.sizes[pair.b] >= FEW:
+        if expected.brought:
             gain = pair.error / expected.brought * (pair.error > 0.02)
             if gain > (self.amplifier[0] if self.amplifier else 3):
                 self.amplifier = gain, pair

@@ -22,7 +22,7 @@ NONE = -1
 # What a match of structure is worth, in decades of distance.
 _SAME_OPERANDS, _AN_OPERAND, _SAME_TURN, _SAME_LINE, _SAME_MODULE = 1.0, 0.6, 0.5, 0.4, 0.3
 _BETTER = 0.25  # to take a value from another
-_NEAR = 0.5  # the largest distance between values that have nothing else in common
+_NEAR = 0.15  # the largest distance between values that have nothing else in common
 _SIGNS, _TABLES = 12, 3  # Values whose sums have the same signs are looked up together.
 _OWN_KINDS = {*MARKS, WEIGHT, STATE, UPDATE}  # these pair only with their like
 _OF_WEIGHTS = WEIGHT, STATE, UPDATE, GRADIENT
@@ -32,7 +32,7 @@ class Pairs:
     def __init__(self, a: Graph, b: Graph) -> None:
         self.a, self.b = a, b
         self.in_b, self.in_a = [NONE] * len(a.values), [NONE] * len(b.values)
-        self.by_value_alone: set[int] = set()  # of b
+        self.by_value_alone: dict[int, float] = {}  # of b, with their distances
         self._scores: dict[int, float] = {}  # of a
         self._cursor = 0  # where in `a` the last telling pair was
         self._chance = 0.03 if a.has_halves or b.has_halves else 1e-4
@@ -63,8 +63,9 @@ class Pairs:
             return
         is_telling = b.sizes[own] >= FEW and not b.is_constant[b.sketch_of[own]]
         best, least = NONE, math.inf
-        distances = self._distances(own, list(bonuses))
-        for (other, bonus), distance in zip(bonuses.items(), distances, strict=True):
+        distances = dict(zip(bonuses, self._distances(own, list(bonuses)), strict=True))
+        for other, bonus in bonuses.items():
+            distance = distances[other]
             if not bonus and distance > (_NEAR if is_telling else self._chance):
                 continue
             score = math.log10(distance + 1e-7) * (1 if is_telling else 0.02) - bonus
@@ -75,11 +76,10 @@ class Pairs:
                 best, least = other, score
         if best == NONE:
             return
-        if (loser := self.in_b[best]) != NONE:
-            self.in_a[loser] = NONE
+        self.dissolve(self.in_b[best])
         self.in_a[own], self.in_b[best], self._scores[best] = best, own, least
         if not bonuses[best]:
-            self.by_value_alone.add(own)
+            self.by_value_alone[own] = distances[best]
         if is_telling or bonuses[best] >= _AN_OPERAND:
             self._cursor = best
 
@@ -99,7 +99,7 @@ class Pairs:
             measures = a.sketches["measures"][rows], b.sketches["measures"][sketch]
             rearranged = sketches.distance_in_any_order(*measures, scale)
             distances = np.where(
-                (distances > _NEAR) & (rearranged < self._chance), 3 * rearranged + 1e-6, distances
+                (distances > 0.5) & (rearranged < self._chance), 3 * rearranged + 1e-6, distances
             )
         return distances.tolist()  # type: ignore[no-any-return]
 
@@ -112,9 +112,28 @@ class Pairs:
         if len(theirs) != len(ours) or a.sketch(other)["hash"] == b.sketch(own)["hash"]:
             return
         for x, y in zip(theirs, ours, strict=True):
-            is_free = self.in_b[x] == self.in_a[y] == NONE and a.is_pairable[x] and b.is_pairable[y]
-            if is_free and _class_of(a, x) == _class_of(b, y):
+            if self.in_a[y] == x:
+                self.by_value_alone.pop(y, None)
+            elif (
+                self._is_free(self.in_b[x])
+                and self._is_free(y)
+                and (a.is_pairable[x] and b.is_pairable[y])
+                and _class_of(a, x) == _class_of(b, y)
+            ):
+                self.dissolve(self.in_b[x])
+                self.dissolve(y)
                 self.in_b[x], self.in_a[y] = y, x
+
+    def _is_free(self, own: int) -> bool:
+        """Whether it has no pair, or only one that may be chance."""
+        if own == NONE or self.in_a[own] == NONE:
+            return True
+        return self.by_value_alone.get(own, 0.0) > self._chance
+
+    def dissolve(self, own: int) -> None:
+        if own != NONE and (other := self.in_a[own]) != NONE:
+            self.in_a[own] = self.in_b[other] = NONE
+            self.by_value_alone.pop(own, None)
 
 
 def _class_of(graph: Graph, index: int) -> tuple[str, int]:
@@ -150,7 +169,6 @@ def _keys(graph: Graph) -> Iterator[tuple[int, list[tuple[object, float, int]]]]
             keys.append((line, _SAME_LINE, 2))
             if context.module or call.family == "model" or call.kind in (INPUT, OUTSIDE):
                 keys.append(((what, context.module), _SAME_MODULE, 2))
-            if call.kind in MARKS:
-                turns[line, value.step] += 1
-                keys.append(((line, value.step, turns[line, value.step]), _SAME_TURN, 1))
+            turns[line, value.step] += 1
+            keys.append(((line, value.step, turns[line, value.step]), _SAME_TURN, 1))
         yield index, keys

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections import Counter
+import math
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -47,10 +48,11 @@ def compare(a: Graph, b: Graph) -> Outcome:
     checked = Checked(len(results), 1, steps)
     for gap, is_complete in _gaps(judge, runs, has_finding=jump is not None):
         checked.missed(gap, complete=is_complete)
-    first_bit = next(
-        (pair for pair in judge.measured.values() if not _has_same_bits(judge, pair)), None
-    )
-    is_identical = first_bit is None and not any(run.unpaired for run in runs)
+    others = [pair for pair in judge.measured.values() if not _has_same_bits(judge, pair)]
+    # Not a value that was only paired by mistake, nor a constant in another type.
+    telling = (p for p in others if not (p.is_identical or p.rearranged or judge.state(1, p.b).jump))
+    first_bit = next(telling, None)
+    is_identical = not others and not any(run.unpaired for run in runs)
     verdict = "identical" if is_identical else "rounding"
     verdict = "differs" if jump else verdict if checked.complete else "incomplete"
     errors, per_point = [_error(pair) for pair in results], -(-len(results) // MAX_POINTS) or 1
@@ -58,7 +60,7 @@ def compare(a: Graph, b: Graph) -> Outcome:
         verdict,
         *runs,
         summary=[] if jump else list(_summary(judge, verdict, len(results), first_bit)),
-        error=max(map(_error, judge.outputs), default=None),
+        error=(_largest_output(judge) or (None,))[0],
         errors=[max(errors[n : n + per_point]) for n in range(0, len(errors), per_point)],
         results_per_point=per_point,
         parted_at=sum(pair.b < jump.pair.b for pair in results) if jump else None,
@@ -155,8 +157,26 @@ def _output(value: Value) -> str:
     )
 
 
+def _largest_output(judge: Judge) -> tuple[float, str] | None:
+    """A step's gradients count as one vector, and so do its weights. One alone may be about 0."""
+    b, found = judge.b, []
+    vectors: dict[str, list[tuple[float, float]]] = defaultdict(list)
+    for pair in judge.outputs:
+        value = b.values[pair.b]
+        if value.call.name:
+            what = "the gradients" if value.call.kind == GRADIENT else "the weights"
+            when = f" in step {value.step}" * b.status.counts_steps
+            vectors[what + when].append((_error(pair) * b.norms[pair.b], b.norms[pair.b]))
+        else:
+            found.append((_error(pair), f"at {place_of(value)}"))
+    for name, parts in vectors.items():
+        gap, whole = (math.hypot(*column) for column in zip(*parts, strict=True))
+        found.append((gap / whole if 0 < whole < math.inf else 0.0, f"in {name}"))
+    return max(found, default=None)
+
+
 def _summary(judge: Judge, verdict: str, count: int, first_bit: Pair | None) -> Iterator[str]:
-    b, worst = judge.b, max(judge.outputs, key=_error, default=None)
+    b, worst = judge.b, _largest_output(judge)
     if verdict == "identical":
         yield f"The runs are identical: all {words.counted(count, 'result')} have the same bits."
         return
@@ -165,11 +185,10 @@ def _summary(judge: Judge, verdict: str, count: int, first_bit: Pair | None) -> 
         lead = "The comparison is incomplete. What was compared agrees"
     if worst is None:
         yield f"{lead}."
-    elif not _error(worst):
+    elif not worst[0]:
         yield f"{lead}: the outputs that were compared are equal."
     else:
-        value = b.values[worst.b]
-        yield f"{lead}: outputs differ by at most {words.error(_error(worst))} ({_output(value)})."
+        yield f"{lead}: outputs differ by at most {words.error(worst[0])}, {worst[1]}."
     if first_bit is None:
         return
     theirs, ours = judge.a.values[first_bit.a], b.values[first_bit.b]
@@ -205,7 +224,7 @@ def _notes(judge: Judge) -> Iterator[str]:
         drift = max(_error(pair) for pair in updates if b.values[pair.b].step == last)
         if drift > 1e-4:
             yield f"The weights drift apart step by step, to at most {words.error(drift)} in step {last}. No step makes a jump, so that is rounding."
-    if judge.amplifier and max(map(_error, judge.outputs), default=0) > 0.05:
+    if judge.amplifier and (_largest_output(judge) or (0,))[0] > 0.05:
         gain, pair = judge.amplifier
         yield f"Rounding is amplified most, {gain:.0f} times, in {at(pair)}."
     others = {}
