@@ -26,6 +26,8 @@ def differing(a: Call, b: Call, tolerance: float = 0.0) -> list[Differing]:
         ours = b.arguments.get(name)
         if name == "decoupled_weight_decay" and not a.arguments.get("weight_decay"):
             continue
+        if name.startswith("argument ") and a.op != b.op:  # known only by its position
+            continue
         if None not in (theirs, ours) and (gap := _gap(theirs, ours, max(tolerance, SAME))):
             found.append(Differing(name, theirs, ours, gap))
     return found

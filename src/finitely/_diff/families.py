@@ -22,12 +22,13 @@ _SAME = {
     "silu": "swish",
     "softmax_backward": "softmax_backward_data",
     "log_softmax_backward": "log_softmax_backward_data",
-    **{name: other for name, other in zip(
-        ("lt", "le", "gt", "ge", "eq", "ne"),
-        ("less_than", "less_equal", "greater_than", "greater_equal", "equal", "not_equal"),
-        strict=True,
-    )},
-}  # fmt: skip
+    "lt": "less_than",
+    "le": "less_equal",
+    "gt": "greater_than",
+    "ge": "greater_equal",
+    "eq": "equal",
+    "ne": "not_equal",
+}
 _COMMON = {name: common for common, others in _SAME.items() for name in others.split()}
 
 

@@ -98,9 +98,13 @@ class Graph:
         kept = (n for n, value in enumerate(self.values) if value.call.kind == KEPT)
         return outputs | {n for n in kept if self.values[n].sources[0] > last}
 
+    def reads_like(self, index: int) -> int:
+        """How often the line of this read reads a value in its step."""
+        value = self.values[index]
+        return self._reads[value.context.place.source, value.step]
+
     @cached_property
-    def reads(self) -> Counter[tuple[str, int]]:
-        """How often each line reads a value, in each step."""
+    def _reads(self) -> Counter[tuple[str, int]]:
         marks = (value for value in self.values if value.call.kind == READ)
         return Counter((value.context.place.source, value.step) for value in marks)
 

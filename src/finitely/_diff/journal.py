@@ -78,11 +78,12 @@ class Journal:
     ) -> int:
         """Returns the value's number."""
         if (call := self._calls.numbers.get(action)) is None:
-            fields = action._replace(arguments=dict(action.arguments))  # type: ignore[arg-type]
-            call = self._calls.add(action, Call(*fields))
-        key = id(at.site), at.phase, at.phase == "backward" and at.op, at.scope and at.scope[:3]
-        if at.phase == "backward":  # such a site is made anew each time
-            key = id(at.site.frames), *key[1:], at.site.inner
+            fields = {**action._asdict(), "arguments": dict(action.arguments)}
+            call = self._calls.add(action, Call(**fields))
+        # In a backward pass a site is made anew each time, of the same frames.
+        site, op = at.site, at.op if at.phase == "backward" else ""
+        inner = site.inner and (id(site.inner.code), site.inner.offset)
+        key = id(site.frames), inner, at.phase, op, at.scope and at.scope[:3]
         if (context := self._contexts.numbers.get(key)) is None:
             context = self._contexts.add(key, _context_of(at), at.site)
         number = self.sketcher.add(tensor) if sketch else NO_SKETCH

@@ -91,7 +91,7 @@ class Memory:
         return storage
 
     def view(self, tensor: Tensor, base: Tensor, action: Action, at: OpContext) -> None:
-        """`tensor` is a view of `base`. Unless it is a part of that, it has no sketch of its own."""
+        """`tensor` is a view of `base`. It gets a sketch only if it is a part of that."""
         storage, region = self.find(tensor)
         old = self._framework.region(base)
         view = _view_of(region)

@@ -16,15 +16,28 @@ import numpy as np
 
 from finitely._diff import sketches
 from finitely._diff.graph import FEW, Graph
-from finitely._diff.values import GRADIENT, INPUT, MARKS, OUTSIDE, STATE, UPDATE, WEIGHT
+from finitely._diff.values import (
+    COPY,
+    GRADIENT,
+    INPUT,
+    MARKS,
+    OP,
+    OUTSIDE,
+    STATE,
+    UPDATE,
+    VIEW,
+    WEIGHT,
+)
 
 NONE = -1
 # What a match of structure is worth, in decades of distance.
 _SAME_OPERANDS, _AN_OPERAND, _SAME_TURN, _SAME_LINE, _SAME_MODULE = 1.0, 0.6, 0.5, 0.4, 0.3
 _BETTER = 0.25  # to take a value from another
 _NEAR = 0.15  # the largest distance between values that have nothing else in common
+_FAR = 0.5  # and between those that have only their module
 _SIGNS, _TABLES = 12, 3  # Values whose sums have the same signs are looked up together.
-_OWN_KINDS = {*MARKS, WEIGHT, STATE, UPDATE}  # these pair only with their like
+# These pair only with their like. An update that is written by hand shows as a weight.
+_CLASSES = {kind: kind for kind in (*MARKS, WEIGHT, STATE)} | {UPDATE: WEIGHT}
 _OF_WEIGHTS = WEIGHT, STATE, UPDATE, GRADIENT
 
 
@@ -32,10 +45,12 @@ class Pairs:
     def __init__(self, a: Graph, b: Graph) -> None:
         self.a, self.b = a, b
         self.in_b, self.in_a = [NONE] * len(a.values), [NONE] * len(b.values)
-        self.by_value_alone: dict[int, float] = {}  # of b, with their distances
+        self.by_value_alone: set[int] = set()  # of b
+        self._distances: dict[int, float] = {}  # of b
         self._scores: dict[int, float] = {}  # of a
         self._cursor = 0  # where in `a` the last telling pair was
-        self._chance = 0.03 if a.has_halves or b.has_halves else 1e-4
+        self.has_halves = a.has_halves or b.has_halves
+        self.chance = 0.03 if self.has_halves else 1e-4  # a distance that rounding may well give
         self._index: dict[object, list[int]] = defaultdict(list)
         for index, keys in _keys(a):
             operands = (_use(a, index, operand) for operand in set(a.operands(index)))
@@ -63,23 +78,30 @@ class Pairs:
             return
         is_telling = b.sizes[own] >= FEW and not b.is_constant[b.sketch_of[own]]
         best, least = NONE, math.inf
-        distances = dict(zip(bonuses, self._distances(own, list(bonuses)), strict=True))
+        distances = dict(zip(bonuses, self._distances_to(own, list(bonuses)), strict=True))
         for other, bonus in bonuses.items():
             distance = distances[other]
-            if not bonus and distance > (_NEAR if is_telling else self._chance):
+            if not bonus and distance > (_NEAR if is_telling else self.chance):
+                continue
+            if (
+                bonus <= _SAME_MODULE
+                and distance > _FAR
+                and b.values[own].call.kind in (OP, COPY, VIEW)
+            ):
                 continue
             score = math.log10(distance + 1e-7) * (1 if is_telling else 0.02) - bonus
-            score += 0.01 * math.log10(1 + abs(other - self._cursor)) + 0.03 * (
-                other < self._cursor
-            )
+            # Among equals, the next one wins.
+            ahead = other - self._cursor
+            score += 0.01 * math.log10(1 + abs(ahead)) + 0.03 * (ahead < 0)
             if score < least and score < self._scores.get(other, math.inf) - _BETTER:
                 best, least = other, score
         if best == NONE:
             return
         self.dissolve(self.in_b[best])
         self.in_a[own], self.in_b[best], self._scores[best] = best, own, least
+        self._distances[own] = distances[best]
         if not bonuses[best]:
-            self.by_value_alone[own] = distances[best]
+            self.by_value_alone.add(own)
         if is_telling or bonuses[best] >= _AN_OPERAND:
             self._cursor = best
 
@@ -88,7 +110,7 @@ class Pairs:
         middle = bisect.bisect(members, self._cursor)
         return members[max(middle - reach, 0) : middle + reach]
 
-    def _distances(self, own: int, others: list[int]) -> list[float]:
+    def _distances_to(self, own: int, others: list[int]) -> list[float]:
         a, b = self.a, self.b
         rows, sketch = [a.sketch_of[other] for other in others], b.sketch_of[own]
         gaps = a.sums[rows] - b.sums[sketch]
@@ -99,47 +121,50 @@ class Pairs:
             measures = a.sketches["measures"][rows], b.sketches["measures"][sketch]
             rearranged = sketches.distance_in_any_order(*measures, scale)
             distances = np.where(
-                (distances > 0.5) & (rearranged < self._chance), 3 * rearranged + 1e-6, distances
+                (distances > _FAR) & (rearranged < self.chance), 3 * rearranged + 1e-6, distances
             )
         return distances.tolist()  # type: ignore[no-any-return]
 
     def _pair_operands(self, own: int) -> None:
-        """Values that differ have no nearness to pair them. But what is made from them may."""
+        """The operands of a pair of ops are likely to be pairs too, however far apart they are."""
         a, b, other = self.a, self.b, self.in_a[own]
-        if other == NONE or (a.families[other] != b.families[own]):
+        if other == NONE or not _has_same_role(a, other, b, own):
             return
         theirs, ours = a.operands(other), b.operands(own)
-        if len(theirs) != len(ours) or a.sketch(other)["hash"] == b.sketch(own)["hash"]:
-            return
-        for x, y in zip(theirs, ours, strict=True):
+        if b.values[own].call.kind == UPDATE:  # each optimizer has its own states
+            theirs, ours = theirs[:2], ours[:2]
+        for x, y in zip(theirs, ours, strict=True) if len(theirs) == len(ours) else ():
             if self.in_a[y] == x:
-                self.by_value_alone.pop(y, None)
-            elif (
-                self._is_free(self.in_b[x])
-                and self._is_free(y)
-                and (a.is_pairable[x] and b.is_pairable[y])
-                and _class_of(a, x) == _class_of(b, y)
-            ):
-                self.dissolve(self.in_b[x])
-                self.dissolve(y)
-                self.in_b[x], self.in_a[y] = y, x
+                self.by_value_alone.discard(y)
+            elif a.is_pairable[x] and b.is_pairable[y] and _class_of(a, x) == _class_of(b, y):
+                [distance] = self._distances_to(y, [x])
+                rivals = [
+                    one for one in (self.in_b[x], y) if one != NONE and self.in_a[one] != NONE
+                ]
+                if all(self._gives_way(rival, distance) for rival in rivals):
+                    for rival in rivals:
+                        self.dissolve(rival)
+                    self.in_b[x], self.in_a[y], self._distances[y] = y, x, distance
 
-    def _is_free(self, own: int) -> bool:
-        """Whether it has no pair, or only one that may be chance."""
-        if own == NONE or self.in_a[own] == NONE:
-            return True
-        return self.by_value_alone.get(own, 0.0) > self._chance
+    def _gives_way(self, own: int, distance: float) -> bool:
+        """Whether its pair may be chance, or is much further apart than this."""
+        held = self._distances[own]
+        return held > self.chance and (own in self.by_value_alone or held > 10 * distance)
 
     def dissolve(self, own: int) -> None:
         if own != NONE and (other := self.in_a[own]) != NONE:
             self.in_a[own] = self.in_b[other] = NONE
-            self.by_value_alone.pop(own, None)
+            self.by_value_alone.discard(own)
 
 
 def _class_of(graph: Graph, index: int) -> tuple[str, int]:
     """Only values of one class can be paired."""
-    kind = graph.values[index].call.kind
-    return kind if kind in _OWN_KINDS else "", graph.sizes[index]
+    return _CLASSES.get(graph.values[index].call.kind, ""), graph.sizes[index]
+
+
+def _has_same_role(a: Graph, other: int, b: Graph, own: int) -> bool:
+    kinds = a.values[other].call.kind, b.values[own].call.kind
+    return kinds == (UPDATE, UPDATE) or a.families[other] == b.families[own]
 
 
 def _use(graph: Graph, index: int, operand: int) -> object:

@@ -330,10 +330,9 @@ class Recorder(Listener):
             made_at = storage.writer[1] if storage.writer else at
             if storage.name and storage.is_changed and key in self._weights:
                 self._record_weight(key, made_at)
-            elif storage.unused and not storage.has_garbage and error is None:
-                if (tensor := storage.unused()) is not None and self._framework.bytes_kept_by(
-                    tensor
-                ):
+            elif error is None and storage.unused and not storage.has_garbage:
+                tensor = storage.unused()
+                if tensor is not None and self._framework.bytes_kept_by(tensor):  # no parameter
                     self.mark(Action(values.KEPT, "end"), made_at, tensor)
         self.journal.write(is_last=True)
 

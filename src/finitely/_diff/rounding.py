@@ -23,7 +23,16 @@ class Expected(NamedTuple):
     likely: float
     safe: float  # no op is taken to shrink an error
     linear: float  # the same, without the amplification of exponentials
-    is_discrete: bool  # it may have flipped
+    is_discrete: bool = False  # it may have flipped
+    kink: float = 0.0  # what flips within the op may add
+
+
+def exactly(error: float) -> Expected:
+    return Expected(error, error, error, error)
+
+
+def either(a: Expected, b: Expected) -> Expected:
+    return Expected._make(map(max, a, b))
 
 
 def unit(value: Value, rms: float) -> float:
@@ -41,13 +50,13 @@ def expected(graph: Graph, index: int, noises: Sequence[float]) -> Expected:
     value, family = graph.values[index], graph.families[index]
     brought, kind = max(noises, default=0.0), value.call.kind
     if kind in MARKS:
-        return Expected(noises[0], noises[0], noises[0], noises[0], False)
+        return exactly(brought)
     own = unit(value, graph.rms(index))
     if kind in (COPY, VIEW, WEIGHT) and value.sources:
-        source = graph.values[value.sources[0]]
-        if is_float(value) or not is_float(source):
-            error = math.hypot(brought, own if value.dtype != source.dtype else 0)
-            return Expected(brought, error, error, error, False)
+        old = graph.values[value.sources[0]]
+        if is_float(value) or not is_float(old):
+            error = math.hypot(brought, own if value.dtype != old.dtype else 0)
+            return Expected(brought, error, error, error)
     floats = [n for n, s in zip(noises, value.sources, strict=True) if is_float(graph.values[s])]
     if floats and (family in families.STEPS or not is_float(value)):
         error = max(brought, math.sqrt(max(floats)))
@@ -59,10 +68,10 @@ def expected(graph: Graph, index: int, noises: Sequence[float]) -> Expected:
             likely, safe = max(likely, amplified), max(safe, amplified / 2)
     linear = brought if family in families.EXPONENTIAL else safe
     likely, safe, linear = (min(math.hypot(one, own), 2.0) for one in (likely, safe, linear))
-    return Expected(brought, likely, safe, linear, False)
+    return Expected(brought, likely, safe, linear, kink=_kink(graph, index, brought))
 
 
-def kink_allowance(graph: Graph, index: int, noise: float) -> float:
+def _kink(graph: Graph, index: int, noise: float) -> float:
     """The gradient of relu is all or nothing for an element that rounding has moved past 0."""
     if not (noise and families.has_kink(graph.families[index])):
         return 0.0
@@ -73,7 +82,7 @@ def _gain(graph: Graph, index: int, source: int) -> float:
     """The factor from an operand's relative error to the result's."""
     value, family, rms = graph.values[index], graph.families[index], graph.rms(index) + 1e-300
     shrinks = graph.sizes[source] / max(graph.sizes[index], 1)
-    if not is_float(graph.values[source]) or value.sketch == NO_SKETCH:
+    if not (is_float(graph.values[source]) and graph.norms[index]) or value.sketch == NO_SKETCH:
         return 1.0
     if family in families.ADDITIVE:
         alpha = value.call.arguments.get("alpha", 1) if source != value.sources[0] else 1
@@ -93,9 +102,8 @@ def _gain(graph: Graph, index: int, source: int) -> float:
         return max(graph.rms(source) * math.pow(shrinks, power) / rms, _LEAST_GAIN)
     if "loss" in family and shrinks > 1:
         return max(graph.rms(source) / math.sqrt(rms * shrinks), _LEAST_GAIN)
-    if "norm" in family or family in ("var", "std", "var_mean"):  # they subtract a mean
-        if graph.sketch_of[source] != NO_SKETCH:
-            measures = graph.sketch(source)["measures"]
-            if spread := float(measures[HIGH] - measures[LOW]):
-                return max(4 * graph.rms(source) / spread, 1.0)
+    subtracts_mean = "norm" in family or family in ("var", "std", "var_mean")
+    if subtracts_mean and graph.sketch_of[source] != NO_SKETCH:
+        low, high = graph.sketch(source)["measures"][[LOW, HIGH]].tolist()
+        return max(4 * graph.rms(source) / (high - low), 1.0) if high > low else 1.0
     return 1.0

@@ -11,7 +11,8 @@ from finitely._diff import sketches
 from finitely._diff.arguments import Differing
 from finitely._diff.distances import Pair
 from finitely._diff.graph import Graph
-from finitely._diff.judge import Judge, Jump
+from finitely._diff.judge import Judge
+from finitely._diff.jumps import Jump
 from finitely._diff.sketches import HIGH, LOW
 from finitely._diff.stretches import Parting
 from finitely._diff.values import GRADIENT, KEPT, READ, RETURNED, STATE, UPDATE, WEIGHT, Value
@@ -64,18 +65,24 @@ def of_jump(judge: Judge, jump: Jump, parting: Parting) -> str:
     a, b, pair = judge.a, judge.b, jump.pair
     value = b.values[pair.b]
     if parting.in_rows is not None:
-        before, after = map(words.error, parting.in_rows)
-        return f"The shapes differ, so one row was compared. It agrees to {before} before this, and then differs by {after}."
+        before, after = parting.in_rows
+        return (
+            f"The shapes differ, so one row was compared. It agrees {_closely(before)} up to here, "
+            f"and then differs by {words.error(after)}."
+        )
     if value.call.kind == UPDATE:
         return f"The change of {value.call.name} differs by {words.error(pair.distance)}."
     sizes = f"differs by {words.error(pair.distance)}"
     pairs = [judge.measured[n] for n in parting.b.agreed if n in judge.measured]
     if not pairs or value.call.kind == WEIGHT:
         return f"It {sizes}. {_of_values(a, b, pair)}".strip()
-    worst = max(one.distance if one.rearranged is None else one.rearranged for one in pairs)
     subject = "operand agrees" if len(pairs) == 1 else "operands agree"
-    agreement = f"to {words.error(worst)}" if worst else "exactly"
-    return f"Its {subject} {agreement} and its result {sizes}. {_of_values(a, b, pair)}".strip()
+    agreement = f"{subject} {_closely(max(one.distance for one in pairs))}"
+    return f"Its {agreement} and its result {sizes}. {_of_values(a, b, pair)}".strip()
+
+
+def _closely(distance: float) -> str:
+    return f"to {words.error(distance)}" if distance else "exactly"
 
 
 def _of_values(a: Graph, b: Graph, pair: Pair) -> str:
@@ -90,7 +97,7 @@ def _of_values(a: Graph, b: Graph, pair: Pair) -> str:
         return f"The number of NaNs is {both(x['nans'], y['nans'])}."
     if x["extremes"] != y["extremes"]:
         return f"The number of infinite or masked values is {both(x['extremes'], y['extremes'])}."
-    if pair.rearranged is not None and pair.rearranged < 1e-3:
+    if sketches.distance_in_any_order(x["measures"], y["measures"], b.norms[pair.b]) < 1e-6:
         return "It has the same values in another order."
     factor, rest = sketches.factor_between(x, y)
     if size >= 4 and factor and rest < pair.distance / 10:
@@ -131,32 +138,26 @@ def of_arguments(a: Graph, b: Graph, differing: list[Differing]) -> str:
         return f"{value:.8g}" if isinstance(value, float) else repr(value)
 
     return " ".join(
-        f"`{one.name}` is {shown(one.a)} in {a.name} and {shown(one.b)} in {b.name}."
+        f"The argument `{one.name}` is {shown(one.a)} in {a.name} and {shown(one.b)} in {b.name}."
         for one in differing[:3]
     )
 
 
-def of_weights(a: Graph, x: int, b: Graph, y: int, jump: Jump) -> str:
-    is_drawn = jump.earlier and b.values[jump.earlier.pair.b].call.kind == "random"
-    drawn = ", as the random numbers did" if is_drawn else ""
-    return f"The weights differ{drawn}. {of_writes(a, x, b, y)}".strip()
-
-
-def of_writes(a: Graph, x: int, b: Graph, y: int) -> str:
-    def written(graph: Graph, index: int) -> str:
-        sources = graph.values[index].sources
-        if not sources:
-            return f"in {graph.name} before the recording or by no op"
-        value = graph.values[sources[0]]
-        return f"in {graph.name} by {name_of(value)} at {place_of(value)}"
-
-    if not (a.values[x].sources or b.values[y].sources):
+def of_writes(a: Graph, x: int, b: Graph, y: int, source: int = 0) -> str:
+    """Where a source of each value was last written."""
+    sides = (a, a.values[x].sources[source:]), (b, b.values[y].sources[source:])
+    if not any(sources for _, sources in sides):
         return ""
-    return f"This one was last written {written(a, x)}, and {written(b, y)}."
+    theirs, ours = (
+        f"in {graph.name} by {name_of(made := graph.values[sources[0]])} at {place_of(made)}"
+        if sources
+        else f"in {graph.name} by no recorded op"
+        for graph, sources in sides
+    )
+    return f"It was last written {theirs}, and {ours}."
 
 
 def of_output(graph: Graph, pair: Pair) -> str:
     call = graph.values[pair.b].call
     what = _OUTPUTS[call.kind].format(call.name or "a leaf")
-    distance = pair.distance if pair.rearranged is None or not call.name else pair.rearranged
-    return f"{what} differs by {words.error(distance)}"
+    return f"{what} differs by {words.error(pair.distance)}"

@@ -5,15 +5,17 @@ from __future__ import annotations
 import heapq
 from collections import Counter
 from collections.abc import Callable, Collection
+from difflib import SequenceMatcher
 from typing import NamedTuple
 
 from finitely._diff import arguments, families, sketches
 from finitely._diff.graph import Graph
-from finitely._diff.judge import OTHER_CODE, Judge, Jump
-from finitely._diff.pairing import NONE
-from finitely._diff.values import COPY, MARKS, OP, RANDOM, VIEW, WEIGHT, Value
+from finitely._diff.judge import Judge
+from finitely._diff.jumps import OTHER_CODE, Jump
+from finitely._diff.values import COPY, MARKS, OP, RANDOM, WEIGHT
 
 MAX_VALUES = 20_000  # of a stretch; the latest are kept
+_MAX_ALIGNED = 200
 
 
 class Stretch(NamedTuple):
@@ -22,6 +24,7 @@ class Stretch(NamedTuple):
     members: list[int]
     agreed: list[int]  # what the members were made from
     own: list[int]  # the members whose like the other run has not
+    suspect: int  # the one to name
 
 
 class Parting(NamedTuple):
@@ -29,25 +32,25 @@ class Parting(NamedTuple):
     b: Stretch
     in_rows: tuple[float, float] | None = None  # the distance before and after, if found by rows
 
+    @property
+    def ends(self) -> tuple[int, int]:
+        return self.a.members[-1], self.b.members[-1]
+
 
 def of_jump(judge: Judge, jump: Jump) -> Parting:
     a, b, pairs = judge.a, judge.b, judge.pairs
 
-    def agrees(own: int) -> bool:
-        if own == NONE or own not in judge.measured:
-            return False
-        return judge.measured[own].rearranged is None or b.values[own].call.kind == WEIGHT
-
-    theirs = _ancestors(a, jump.pair.a, lambda index: agrees(pairs.in_b[index]))
-    ours = _ancestors(b, jump.pair.b, agrees)
+    theirs = _ancestors(a, jump.pair.a, lambda index: pairs.in_b[index] in judge.measured)
+    ours = _ancestors(b, jump.pair.b, judge.measured.__contains__)
     in_rows = None
     if found := _by_rows(judge, theirs[0], ours[0]):
         (x, y), agreeing, in_rows = found
         stop_a, stop_b = {*theirs[1], *agreeing.values()}, {*ours[1], *agreeing}
         theirs, ours = _ancestors(a, x, stop_a.__contains__), _ancestors(b, y, stop_b.__contains__)
+    own_a, own_b = _own(a, theirs[0], b, ours[0]), _own(b, ours[0], a, theirs[0])
     return Parting(
-        Stretch(*theirs, _own(a, theirs[0], b, ours[0])),
-        Stretch(*ours, _own(b, ours[0], a, theirs[0])),
+        Stretch(*theirs, own_a, _suspect(a, own_a or theirs[0][-1:], b, own_b)),
+        Stretch(*ours, own_b, _suspect(b, own_b or ours[0][-1:], a, own_a)),
         in_rows,
     )
 
@@ -68,35 +71,41 @@ def _ancestors(
 
 def _own(graph: Graph, members: list[int], other: Graph, theirs: list[int]) -> list[int]:
     """Casts and plain reshapes are left out, unless there is nothing else."""
-    common = Counter(_signature(other, index) for index in theirs)
-    own = []
-    for index in members:
-        if common[signature := _signature(graph, index)] > 0:
-            common[signature] -= 1
-        elif graph.values[index].call.kind not in MARKS:
-            own.append(index)
+    common = {_signature(other, index) for index in theirs}
+    ops = (index for index in members if graph.values[index].call.kind not in (*MARKS, WEIGHT))
+    own = [index for index in ops if _signature(graph, index) not in common]
     return [index for index in own if not _is_incidental(graph, index)] or [
         index for index in own if graph.values[index].call.family in families.RESHAPES
     ]
 
 
-def _signature(graph: Graph, index: int) -> object:
+def _signature(graph: Graph, index: int) -> tuple[object, ...]:
+    """The op, and the text of its line, which stays the same when a file is edited or moved."""
     value = graph.values[index]
-    call, sized = value.call, value.call.family in families.RESHAPES
-    options = () if sized else tuple(sorted(call.arguments.items()))
-    return call.kind, graph.families[index], options, call.position, line_of(value)
+    call, context = value.call, value.context
+    options = () if call.family in families.RESHAPES else tuple(call.arguments.items())
+    line = context.place.source, context.inner and context.inner.source
+    return graph.families[index], options, line
+
+
+def _suspect(graph: Graph, own: list[int], other: Graph, theirs: list[int]) -> int:
+    """The last op on the first line that computes something which the other run does not."""
+    ops = [
+        list(dict.fromkeys(_signature(one, index)[:2] for index in some))[:_MAX_ALIGNED]
+        for one, some in ((graph, own), (other, theirs))
+    ]
+    blocks = SequenceMatcher(None, ops[0], ops[1], autojunk=False).get_matching_blocks()
+    matched = {op for start, _, size in blocks for op in ops[0][start : start + size]}
+    left = [index for index in own if _signature(graph, index)[:2] not in matched] or own
+    computed = (n for n in left if graph.values[n].call.kind == OP and graph.values[n].sources)
+    context = graph.values[next(computed, left[0])].context
+    return max(index for index in left if graph.values[index].context == context)
 
 
 def _is_incidental(graph: Graph, index: int) -> bool:
     call = graph.values[index].call
     is_faithful = graph.bases[index] != index
     return (call.kind == COPY and is_faithful) or call.family in families.RESHAPES
-
-
-def line_of(value: Value) -> tuple[str, str]:
-    """Its text, which stays the same when a file is edited or moved."""
-    context = value.context
-    return context.place.source, context.inner.source if context.inner else ""
 
 
 def _by_rows(
@@ -153,30 +162,22 @@ def _all_before(graph: Graph, ends: Collection[int], members: list[int]) -> set[
 
 def with_other_arguments(a: Graph, b: Graph, parting: Parting) -> tuple[int, int] | None:
     """The first op that both stretches have, and call differently."""
-    if a.status.framework != b.status.framework:
-        ends = parting.a.members[-1], parting.b.members[-1]
-        calls = a.values[ends[0]].call, b.values[ends[1]].call
-        differs = any(not one.name.startswith("argument") for one in arguments.differing(*calls))
-        return ends if differs and a.families[ends[0]] == b.families[ends[1]] else None
-    if Counter(a.families[n] for n in parting.a.own) != Counter(
-        b.families[n] for n in parting.b.own
-    ):
-        last = parting.a.members[-1:], parting.b.members[-1:]
-        candidates = zip(*last, strict=True)
-    else:
-        candidates = zip(parting.a.own, parting.b.own, strict=True)
+    theirs, ours = (
+        Counter(map(g.families.__getitem__, one.own)) for g, one in ((a, parting.a), (b, parting.b))
+    )
+    candidates = [*zip(parting.a.own, parting.b.own, strict=True)] if theirs == ours else []
+    candidates.append(parting.ends)
     for other, own in candidates:
-        theirs, ours = a.values[other].call, b.values[own].call
-        is_same_op = a.families[other] == b.families[own] and ours.family not in families.RESHAPES
-        if is_same_op and arguments.differing(theirs, ours):
+        calls = a.values[other].call, b.values[own].call
+        is_same_op = a.families[other] == b.families[own] not in families.RESHAPES
+        if is_same_op and arguments.differing(*calls):
             return other, own
     return None
 
 
-def suspect(graph: Graph, stretch: Stretch) -> int:
-    """The op to name in a stretch of code that the other run does not have."""
-    own = stretch.own or stretch.members[-1:]
-    for kinds in ((RANDOM,), (OP, VIEW)):
-        if found := [index for index in own if graph.values[index].call.kind in kinds]:
-            return found[0]
-    return own[0]
+def first_draw(graph: Graph, stretch: Stretch) -> int | None:
+    """Of random numbers. Those that a weight came from are left out."""
+    draws = [index for index in stretch.members if graph.values[index].call.kind == RANDOM]
+    weights = [index for index in stretch.members if graph.values[index].call.kind == WEIGHT]
+    of_weights = _all_before(graph, weights, stretch.members)
+    return next((index for index in draws if index not in of_weights), None)

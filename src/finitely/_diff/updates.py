@@ -1,4 +1,4 @@
-"""Judges an optimizer's update by the change that it makes, which is far smaller than the weight."""
+"""Judges an update by the change that it makes, which is far smaller than the weight."""
 
 from __future__ import annotations
 
@@ -21,9 +21,12 @@ class Change(NamedTuple):
 
 
 def compare(
-    a: Graph, b: Graph, pair: Pair, noise: float, *, is_same_code: bool, has_other_options: bool
+    a: Graph, b: Graph, pair: Pair, noise: float, is_trusted: bool, has_other_options: bool
 ) -> Change:
-    """`noise` is that of the gradient and the state."""
+    """`noise` is that of the gradient and the state.
+
+    `is_trusted` says that both agree, and that the optimizer is the same.
+    """
     sides = (a, pair.a), (b, pair.b)
     if any(g.sketch_of[g.values[n].sources[0]] == NO_SKETCH for g, n in sides):
         return Change(pair.error, math.inf)
@@ -44,7 +47,7 @@ def compare(
     if not any(_is_adaptive(*side) for side in sides):
         return Change(error, 6 * (noise + rounding))
     # Adam takes a whole step along a gradient that is nothing but rounding, as a key's bias has.
-    allowed = 6 * rounding + (max(3 * math.sqrt(noise), 0.5 * is_same_code) if noise else 1e-5)
+    allowed = 6 * rounding + (max(3 * math.sqrt(noise), 0.5 * is_trusted) if noise else 1e-5)
     if pair.rearranged is not None:
         return Change(error, max(allowed, 0.3))
     theirs, ours = changes("bands")

@@ -50,7 +50,7 @@ class Context:
     forward_op: str = ""
     model: str = ""
     module: str = ""
-    place: Place = Place()
+    place: Place = field(default_factory=Place)
     inner: Place | None = None
     stack: tuple[Place, ...] = ()
     is_users: bool = True  # `place` is the user's line, and no library lies beneath it

@@ -63,7 +63,7 @@ def observing(thread: GuardedThread) -> Iterator[None]:
             stack.enter_context(literals.hooks())
             kinds.append(mode.PrecisionMode)
         kinds.append(HeadroomMode if thread.settings.headroom else GuardMode)
-        modes: list[_internals.TorchDispatchMode] = [_combined(*kinds)(thread)]
+        modes: list[_internals.TorchDispatchMode] = [_combined(tuple(kinds))(thread)]
         if thread.settings.check_inputs:
             modes.append(InputMode(thread))
         for one in modes:
@@ -74,7 +74,7 @@ def observing(thread: GuardedThread) -> Iterator[None]:
 
 
 @functools.cache
-def _combined(*kinds: type[GuardMode]) -> type[GuardMode]:
+def _combined(kinds: tuple[type[GuardMode], ...]) -> type[GuardMode]:
     """Each kind passes an op on to the next."""
     return kinds[0] if len(kinds) == 1 else type(kinds[0].__name__, kinds, {})
 

@@ -25,7 +25,7 @@ class Call(NamedTuple):
         """The tensors whose values it reads."""
         plan = self.plan
         is_unread = (
-            plan.overwrites_self or plan.family.endswith("_like") or plan.family == "new_full"
+            plan.overwrites_self or plan.family.endswith("_like") or plan.family.startswith("new_")
         )
         outs = {name for _, name in plan.written} if self.kwargs else ()
         keywords = [value for name, value in self.kwargs.items() if name not in outs]

@@ -95,7 +95,7 @@ def _ran(recorder: Recorder, call: Call) -> None:
 
 
 def _shares_memory(a: Tensor, b: Tensor) -> bool:
-    return _internals.storage_key(a) == _internals.storage_key(b)
+    return bool(_internals.storage_key(a) == _internals.storage_key(b))
 
 
 def _action(call: Call, kind: str = values.OP) -> Action:
