@@ -91,7 +91,8 @@ def notes(judge: Judge) -> Iterator[str]:
     yield from _of_growth(judge)
     yield from _of_drift(judge)
     yield from islice(_of_arguments(judge), _MAX_NOTES)
-    faded = {_at(judge, j.pair): j.pair for j in judge.jumps if j.has_lasted or not j.is_healed}
+    real = (jump for jump in judge.jumps if jump.is_same_call or jump.has_lasted or not jump.is_healed)
+    faded = {_at(judge, jump.pair): jump.pair for jump in real}
     large = ((at, p) for at, p in faded.items() if judge.b.sizes[p.b] >= FEW)
     for place, pair in islice(large, _MAX_NOTES):
         yield f"The results of {place} differ by {words.error(pair.distance)}. {_UNSHOWN}"

@@ -23,7 +23,9 @@ Entry = TypeVar("Entry")
 _FRAMES = 12  # of a stack, the innermost
 MAX_SECONDS = 0.5  # between chunks, while ops run. A kill loses no more than this.
 MAX_ITEMS = 64  # of a list that is an argument
-_ROOM = 4096  # values; kept free below the format's limits, for the op at hand
+# Kept free below the format's limits, for the chunk at hand.
+_ROOM, _ROOM_IN_BYTES = 4096, stored.MAX_CHUNK_BYTES
+_FULL = "The record reached its limit, and lacks the rest. Choose less with --steps or --modules."
 
 
 class Action(NamedTuple):
@@ -103,30 +105,25 @@ class Journal:
         ):
             self.write()
 
-    def write(self, is_last: bool = False) -> None:
-        if not self.is_open or not (self._rows or (is_last and self._writer)):
+    def write(self, ending: str | None = None) -> None:
+        """If the run has ended, `ending` is empty, or says how it was cut short."""
+        if not self.is_open or not (self._rows or (ending is not None and self._writer)):
             return
-        checked = self._session.checked
-        if self._count > stored.MAX_VALUES - _ROOM or (
-            self._writer and self._writer.size > stored.MAX_BYTES - stored.MAX_CHUNK_BYTES
-        ):
-            limit = "The record reached its limit, so the rest of the run is not in it."
-            checked.missed(f"{limit} Choose less with --steps or --modules.", complete=False)
-            is_last = True
+        checked, size = self._session.checked, self._writer.size if self._writer else 0
+        if self._count > stored.MAX_VALUES - _ROOM or size > stored.MAX_BYTES - _ROOM_IN_BYTES:
+            checked.missed(_FULL, complete=False)
+            self.is_open, ending = False, ""
         sketches, rows, self._rows = self.sketcher.take(), self._rows, []
         self._sketches_written, self._written_at = self.sketcher.count, time.monotonic()
         try:
-            status = self._current_status(is_last)
+            status = self._current_status(ending)
             self._writer = self._writer or stored.Writer(self._path)
             self._writer.append(status, self._calls.take(), self._contexts.take(), rows, sketches)
-            if is_last:
-                self.is_open = False
-                self._writer.close()
         except OSError as error:
             self.is_open = False
             checked.missed(f"The record could not be written: {error.strerror}.", complete=False)
 
-    def _current_status(self, is_last: bool) -> Status:
+    def _current_status(self, ending: str | None) -> Status:
         session, status = self._session, self._status
         if self._writer is None or (session.window.stream and self._device is None):
             status.environment, self._device = environment_of([session]), session.window.stream
@@ -134,9 +131,9 @@ class Journal:
         return replace(
             status,
             counts_steps=session.checker.counter.counts_steps,
-            is_finished=is_last,
-            is_complete=session.checked.complete,
-            not_seen=session.checked.not_seen,
+            is_finished=ending is not None,
+            is_complete=session.checked.complete and not ending,
+            not_seen=[*session.checked.not_seen, *filter(None, [ending])],
         )
 
 

@@ -71,8 +71,14 @@ class Judge:
         theirs = {self.state(A, n).jump for n in self.a.outputs if self.pairs.in_b[n] == NONE}
         ours = {self.state(B, n).jump for n in self.b.outputs if self.pairs.in_a[n] == NONE}
         last = self.outputs[-1].b if self.outputs else NONE
-        lasting = (jump for jump in theirs & ours if jump and not jump.is_healed)
-        return earliest(*(j for j in lasting if j.pair.b > last and self.b.sizes[j.pair.b] >= FEW))
+        return earliest(
+            *(
+                jump
+                for jump in theirs & ours
+                if jump and self.b.sizes[jump.pair.b] >= FEW
+                if jump.is_same_call or (not jump.is_healed and jump.pair.b > last)
+            )
+        )
 
     def _inherited(self, side: int, index: int) -> tuple[Expected, Jump | None]:
         graph = (self.a, self.b)[side]

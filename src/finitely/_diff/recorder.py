@@ -54,6 +54,7 @@ class Recorder(Listener):
         self._named_in: object = None
         self._weights: dict[int, Callable[[], Tensor | None]] = {}
         self._before: list[_Before] = []
+        self._ending: str | None = None  # once `finish` has been called
 
     @property
     def is_on(self) -> bool:
@@ -334,7 +335,13 @@ class Recorder(Listener):
                 tensor = storage.unused()
                 if tensor is not None and self._framework.bytes_kept_by(tensor):  # no parameter
                     self.mark(Action(values.KEPT, "end"), made_at, tensor)
-        self.journal.write(is_last=True)
+        self._ending = "" if error is None else f"The run ended with {type(error).__name__}."
+        self.journal.write(self._ending)
+
+    def stopped(self) -> None:
+        if self.is_on and self._ending is None:
+            self.journal.write("The run was stopped before its end.")
+        self._ending = None
 
     def forked(self) -> None:
         """The child begins a file of its own."""

@@ -10,11 +10,12 @@ from finitely._core.limits import LIMITS
 from finitely._diff import families
 from finitely._diff.graph import Graph, is_float
 from finitely._diff.sketches import HIGH, LOW
-from finitely._diff.values import COPY, MARKS, NO_SKETCH, VIEW, WEIGHT, Value
+from finitely._diff.values import COPY, MARKS, NO_SKETCH, STATE, VIEW, WEIGHT, Value
 
 # A kernel in one of these types sums in it too, in an order of its own.
 _WHOLE_OP = {"float32": 5e-7, "complex64": 5e-7, "float64": 1e-14, "complex128": 1e-14}
 _TF32 = 4e-4
+_OF_STATE = 2e-5  # a kernel may work out 1 - 0.999 in float32
 _LEAST_GAIN = 0.1  # of an average; a part of each error is common to all elements
 
 
@@ -51,7 +52,7 @@ def expected(graph: Graph, index: int, noises: Sequence[float]) -> Expected:
     brought, kind = max(noises, default=0.0), value.call.kind
     if kind in MARKS:
         return exactly(brought)
-    own = unit(value, graph.rms(index))
+    own = max(unit(value, graph.rms(index)), _OF_STATE * (kind == STATE))
     if kind in (COPY, VIEW, WEIGHT) and value.sources:
         old = graph.values[value.sources[0]]
         if is_float(value) or not is_float(old):

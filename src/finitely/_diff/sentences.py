@@ -101,7 +101,7 @@ def _of_values(a: Graph, b: Graph, pair: Pair) -> str:
         return "It has the same values in another order."
     factor, rest = sketches.factor_between(x, y)
     if size >= 4 and factor and rest < pair.distance / 10:
-        return f"In {b.name} it is {factor:.4g} times what it is in {a.name}."
+        return f"In {b.name} it is {_numbers(factor, 1)[0]} times what it is in {a.name}."
     found = []
     for field, word in ((LOW, "lowest"), (HIGH, "highest")) if not x["extremes"] else ():
         theirs, ours = float(x["measures"][field]), float(y["measures"][field])

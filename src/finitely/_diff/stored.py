@@ -99,9 +99,10 @@ Row = tuple[int, int, int, str, tuple[int, ...], Any, int]
 
 class Writer:
     def __init__(self, path: Path) -> None:
-        self._file = files.create(path)
         self.size = _HEADER.size
-        self._commit(0)
+        with files.create(path) as file:
+            self._name = file.name
+            file.write(_HEADER.pack(files.MAGIC, FORMAT, 0, self.size))
 
     def append(
         self,
@@ -119,19 +120,13 @@ class Writer:
         }
         text = json.dumps(fields, separators=(",", ":"), allow_nan=False).encode()
         body = text + sketches.tobytes()
-        self._file.seek(self.size)
-        self._file.write(_CHUNK.pack(len(text), sketches.nbytes, zlib.crc32(body)) + body)
-        self.size += _CHUNK.size + len(body)
-        self._commit(status.rank)
-
-    def close(self) -> None:
-        self._file.close()
-
-    def _commit(self, rank: int) -> None:
-        """After the chunk, so that a killed run can be told from a file that was cut short."""
-        self._file.seek(0)
-        self._file.write(_HEADER.pack(files.MAGIC, FORMAT, rank, self.size))
-        self._file.flush()
+        with open(self._name, "r+b") as file:
+            file.seek(self.size)
+            file.write(_CHUNK.pack(len(text), sketches.nbytes, zlib.crc32(body)) + body)
+            self.size = file.tell()
+            # The header comes last, so that a killed run can be told from a truncated file.
+            file.seek(0)
+            file.write(_HEADER.pack(files.MAGIC, FORMAT, status.rank, self.size))
 
 
 def load(path: Path) -> Process:

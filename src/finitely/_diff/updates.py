@@ -50,10 +50,14 @@ def compare(
     allowed = 6 * rounding + (max(3 * math.sqrt(noise), 0.5 * is_trusted) if noise else 1e-5)
     if pair.rearranged is not None:
         return Change(error, max(allowed, 0.3))
-    theirs, ours = changes("bands")
-    if (is_used := new[1]["band_norms"] > 0).sum() > 2:
-        error = min(error, float(np.median(sketches.distance(theirs, ours)[is_used])))
-    return Change(error, allowed)
+    # So go by the parts that agree best: bands, or in a small tensor, buckets.
+    is_used = new[1]["band_norms"] > 0
+    if is_used.sum() > 2:
+        parts = sketches.distance(*changes("bands"))[is_used]
+    else:
+        theirs, ours = changes("sums")
+        parts = sketches.distance(theirs[:, None], ours[:, None])[(theirs != 0) | (ours != 0)]
+    return Change(error, math.inf if len(parts) and np.quantile(parts, 0.3) < allowed / 2 else allowed)
 
 
 def _is_adaptive(graph: Graph, index: int) -> bool:

@@ -49,6 +49,9 @@ class Listener:
     def finish(self, error: BaseException | None) -> None:
         """The guarded code has ended. `error` is None if it did so normally."""
 
+    def stopped(self) -> None:
+        """The guard has been left. `finish` was not called if harm or Ctrl-C stopped the code."""
+
     def forked(self) -> None:
         """This is now a forked child. It must not call the device."""
 

@@ -164,6 +164,7 @@ class GuardedRun:
         if not self._entries:
             _entered.discard(self)
             self._drop_windows()
+            self._stop_listeners()
             self.numpy.stop()
         entry[1].close()
         self._refresh()
@@ -177,6 +178,11 @@ class GuardedRun:
         for session in self.sessions():
             with session.lock:
                 session.window.clear()
+
+    def _stop_listeners(self) -> None:
+        for session in self.sessions():
+            for listener in session.listeners.values():
+                session.run_hook(None, listener.stopped)
 
     def _is_on_autograd_thread(self) -> bool:
         """Whether this is autograd's thread, running a backward pass for this guard."""

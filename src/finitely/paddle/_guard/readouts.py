@@ -9,7 +9,7 @@ from typing import Any
 import paddle
 
 from finitely._core.patching import Function, patched
-from finitely.paddle._guard.threads import Unobserved, live_thread, report
+from finitely.paddle._guard.threads import Unobserved, live_thread, report, thread_state
 
 _WAYS = {
     "numpy": "numpy",
@@ -32,6 +32,8 @@ def _reading(way: str, method: Function) -> Function:
             return method(tensor, *args, **kwargs)
         # First, because `int` of a NaN raises.
         report(thread.read, tensor, way)
+        if way == "item" and thread_state.recorder is not None:
+            thread.run_hook(thread_state.recorder.read, tensor, way)
         with Unobserved():  # most of these go through `numpy`
             return method(tensor, *args, **kwargs)
 

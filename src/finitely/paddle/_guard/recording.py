@@ -26,13 +26,15 @@ _RANDOM = names("""
     gaussian gaussian_inplace truncated_gaussian_random uniform uniform_inplace randint randperm
     bernoulli binomial multinomial exponential poisson random gumbel_softmax standard_gamma
 """)
-_CONSTANTS = names("full full_like fill full_with_tensor")
+_COPIES = COPIES - names("full full_like fill full_with_tensor")
+_COPIES |= names("reshape flatten squeeze unsqueeze expand")
 # Paddle does not tell the names of an op's attributes. These are torch's, by position.
 _ATTRIBUTES = {
     "layer_norm": {3: "eps"},
     "group_norm": {3: "eps"},
     "instance_norm": {3: "eps"},
     "batch_norm": {7: "eps"},
+    "gelu": {1: "approximate"},
     "leaky_relu": {1: "negative_slope"},
     "dropout": {2: "p", 3: "is_test", 4: "mode"},
 }
@@ -105,9 +107,11 @@ class PaddleRecorder(Recorder):
         action, saved = node.recorded or (Action(values.OP, node.op), [])
         kind = values.COPY if action.kind == values.COPY and len(given) == 1 else values.OP
         op = f"{node.op}_grad"
-        outputs = nests.leaves(gradients, nests.children_of_builtin)
+        outputs = [self.parts(one) for one in nests.leaves(gradients, nests.children_of_builtin)]
+        if len(outputs) != len(edges):  # an operand that has no gradient may have no edge
+            outputs, edges = list(filter(None, outputs)), list(filter(None, edges))
         for position, (output, edge) in enumerate(zip(outputs, edges, strict=False)):
-            for part in self.parts(output) if edge else ():
+            for part in output if edge else ():
                 if node.is_traced_whole:
                     own = Action(kind, op, f"{node.op}_backward", action.arguments, "", position)
                     number = self.journal.add(own, at, part, [*given, *saved], True)
@@ -126,7 +130,7 @@ class PaddleRecorder(Recorder):
         for leaf in leaves():
             sent = self._sent.get(_internals.node_of(leaf).node_ptr(), [])
             step, earlier = self._accumulated.get(key(leaf), (-1, 0))
-            for part in self.parts(_internals.gradient(leaf)) if sent else ():
+            for part in self.parts(_internals.gradient(leaf)):
                 number = self._adopt(part, at, [*sent, *[earlier] * (step == at.step.number)])
                 self._accumulated[key(leaf)] = at.step.number, number
         self._sent.clear()
@@ -148,7 +152,9 @@ def _action(plan: Plan, args: Any, kwargs: Any) -> Action:
     known = _ATTRIBUTES.get(plan.base, {})
     bound = plan.bind(args, kwargs).items()
     named = {known.get(position, name): value for position, (name, value) in enumerate(bound)}
-    kind = values.COPY if plan.base in COPIES - _CONSTANTS or plan.base == "reshape" else values.OP
+    kind = values.COPY if plan.base in _COPIES else values.OP
+    if plan.base == "gelu":
+        named["approximate"] = "tanh" if named.get("approximate") else "none"
     if plan.base in _RANDOM or (plan.base == "dropout" and named["p"] and not named["is_test"]):
         kind = values.RANDOM
     return Action(kind, plan.name, plan.family, plain_arguments(named))
