@@ -10,14 +10,13 @@ from itertools import islice
 from finitely._diff import arguments, jumps, sentences
 from finitely._diff.distances import Pair
 from finitely._diff.graph import FEW, is_float
-from finitely._diff.judge import Judge
+from finitely._diff.judge import FAR, Judge
 from finitely._diff.sentences import name_of, place_of
 from finitely._diff.values import GRADIENT, UPDATE
 from finitely._report import words
 from finitely._report.text.layout import table
 
 _MAX_NOTES = 3  # of one kind
-_FAR = 0.3
 _UNSHOWN = "No output shows more than rounding from that."
 
 
@@ -60,7 +59,7 @@ def summary(judge: Judge, verdict: str, count: int) -> Iterator[str]:
         yield f"{lead}." if error is None else f"{lead}: the paired outputs are equal."
     # Not a pair that was a mistake, nor one that has equal values in another type or order.
     agreeing = (pair for pair in judge.measured.values() if pair.b in judge.brought)
-    if first := next((p for p in agreeing if not p.is_identical and p.rearranged is None), None):
+    if first := next((p for p in agreeing if p.distance and p.rearranged is None), None):
         yield from _first_bit(judge, first)
 
 
@@ -107,9 +106,9 @@ def _of_growth(judge: Judge) -> Iterator[str]:
         if (pair := judge.measured[own]).distance > 0.02 and b.sizes[own] >= FEW
         if b.is_result(own) and is_float(b.values[own]) and b.values[own].context.phase == "forward"
     ]
-    if far := [pair for pair in pairs if pair.distance > _FAR]:
+    if far := [pair for pair in pairs if pair.distance > FAR]:
         yield (
-            f"Rounding has taken {words.counted(len(far), 'result')} more than {_FAR:.0%} apart, "
+            f"Rounding has taken {words.counted(len(far), 'result')} more than {FAR:.0%} apart, "
             f"first in {_at(judge, far[0])}. A real difference there would not show."
         )
     gains = ((p.distance / judge.brought[p.b], p) for p in pairs if judge.brought[p.b])

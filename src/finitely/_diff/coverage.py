@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections import Counter
 
-from finitely._diff.graph import Graph
-from finitely._diff.judge import Judge
+from finitely._diff.distances import Pair
+from finitely._diff.graph import FEW, Graph
+from finitely._diff.judge import FAR, Judge
 from finitely._diff.pairing import NONE
 from finitely._diff.sentences import place_of
 from finitely._diff.values import GRADIENT, UPDATE, Value
@@ -29,6 +30,9 @@ def of(judge: Judge, compared: int, has_finding: bool) -> Checked:
         checked.missed("No output of one run has a pair in the other.", complete=False)
     elif all(tails):
         checked.missed("The last outputs of the runs could not be paired.", complete=False)
+    elif not (judge.flips or any(steps)) and any(_is_far(judge, pair) for pair in judge.outputs):
+        gap = "An output is so far off that a real difference cannot be told from rounding."
+        checked.missed(gap, complete=False)
     elif steps[0] != steps[1] and all(steps):
         counts = f"{a.name} has {words.counted(steps[0], 'step')}, and {b.name} has {steps[1]:,}."
         checked.missed(counts, complete=False)
@@ -37,6 +41,11 @@ def of(judge: Judge, compared: int, has_finding: bool) -> Checked:
 
 def unpaired(graph: Graph, partners: list[int]) -> list[Value]:
     return [v for n, v in enumerate(graph.values) if graph.is_result(n) and partners[n] == NONE]
+
+
+def _is_far(judge: Judge, pair: Pair) -> bool:
+    is_a_result = not judge.b.values[pair.b].call.name and judge.b.sizes[pair.b] >= FEW
+    return is_a_result and pair.distance > FAR
 
 
 def _of_record(graph: Graph, partners: list[int], checked: Checked) -> None:

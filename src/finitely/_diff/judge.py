@@ -21,8 +21,9 @@ from finitely._diff.values import GRADIENT, INPUT, MARKS, OUTSIDE, READ, STATE, 
 
 A, B = 0, 1
 HEALED = 3  # times the likely error
+FAR = 0.3  # Nothing can be said of values that rounding has taken further apart.
 _FADE = 0.7  # of noise that a result does not show, from op to op
-# What may have built up where nothing was recorded, with half types and without.
+# What may have built up where nothing was measured, with half types and without.
 _UNSEEN_HALVES, _UNSEEN = 0.1, 1e-4
 _MAX_TOLERANCE = 0.05  # of a number that may have been through Python
 
@@ -150,7 +151,9 @@ class Judge:
             if not is_few and self.b.is_result(pair.b):
                 jump.shown.append(error)
             usual = expected.linear if jump.pair.b == pair.b else expected.safe
-            return State(min(error, usual, expected.likely if is_few else usual), jump)
+            # What rounding adds cannot be measured now, and must not grow to hide the jump.
+            most = max(self._unseen / 3, 2 * jump.brought)
+            return State(min(error, usual, most, expected.likely if is_few else most), jump)
         value = self.b.values[pair.b]
         if error and (expected.is_discrete or not is_float(value)):
             self.flips += [pair] * (value.call.kind not in MARKS)

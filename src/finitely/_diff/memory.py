@@ -62,10 +62,10 @@ class Memory:
         if held is None or (held.is_owed and sketch):
             action, made_at = storage.writer or (_FROM_OUTSIDE[self.has_gaps], at)
             sources = [held.number] if held else [] if storage.last is None else [storage.last]
-            if is_new := not sources:
+            if (is_new := not sources) and not _is_bytes(region):
                 sketch = not storage.has_garbage and math.prod(region.shape) <= MAX_INPUT
             number = self._journal.add(action, made_at, tensor, sources, sketch)
-            held = storage.views[view] = Held(number, sketch, not (sketch or is_new))
+            held = storage.views[view] = Held(number, sketch, not sketch and math.prod(region.shape) <= MAX_INPUT)
             if is_new and region.whole:
                 storage.last, storage.writer = number, (_PART, at)
         return held
@@ -99,7 +99,7 @@ class Memory:
             return
         held, size = self.read(base, at, sketch=False), math.prod(region.shape)
         is_part = size < math.prod(old.shape) or region.itemsize != old.itemsize
-        sketch = is_part and not storage.has_garbage
+        sketch = is_part and not (storage.has_garbage or _is_bytes(region))
         if size == math.prod(old.shape) and _axes(region) == _axes(old):
             action, has_sketch = action._replace(kind=COPY), held.has_sketch
         elif region.whole and view in storage.views and not is_part and size == region.capacity:
@@ -120,6 +120,11 @@ class Memory:
 
 _FROM_OUTSIDE = Action(INPUT, "input"), Action(OUTSIDE, "unrecorded op")
 _PART = Action(VIEW, "view", "view")
+
+
+def _is_bytes(region: Region) -> bool:
+    """As a checkpoint's file is, before its tensors are cut from it."""
+    return region.itemsize == len(region.shape) == 1 and region.shape[0] > 1 << 10
 
 
 def _view_of(region: Region) -> object:

@@ -147,9 +147,10 @@ class Pairs:
                     self.in_b[x], self.in_a[y], self._distances[y] = y, x, distance
 
     def _gives_way(self, own: int, distance: float) -> bool:
-        """Whether its pair may be chance, or is much further apart than this."""
+        """Whether its pair is no nearer than this, or may be chance."""
         held = self._distances[own]
-        return held > self.chance and (own in self.by_value_alone or held > 10 * distance)
+        may_be_chance = own in self.by_value_alone and held > self.chance
+        return may_be_chance or distance <= min(1.5 * held, _NEAR)
 
     def dissolve(self, own: int) -> None:
         if own != NONE and (other := self.in_a[own]) != NONE:

@@ -106,9 +106,11 @@ class Recorder(Listener):
                 if position < fresh:
                     self.memory.forget(part)
                 is_result = results is None or position < results or position >= fresh
-                storage = self.memory.find(part)[0]
-                is_owed = is_partial and (storage.has_garbage or _size(part) > MAX_INDEXED)
-                self.memory.write(part, own, at, sources, is_result and not is_owed, is_owed)
+                is_owed = is_partial and (
+                    _size(part) > MAX_INDEXED or self.memory.find(part)[0].has_garbage
+                )
+                sketch = is_result and not is_owed
+                storage = self.memory.write(part, own, at, sources, sketch, is_owed)
                 storage.has_garbage |= not is_result
                 if not position and at.scope is None and at.phase == "forward":
                     storage.unused = self._framework.weakly(part)
@@ -133,6 +135,8 @@ class Recorder(Listener):
             self.memory.changed(part, _UNRECORDED, at)
 
     def parts(self, nest: object) -> list[Tensor]:
+        if type(nest) is tuple and not nest:
+            return []
         return [part for part in self._framework.parts(nest) if 0 not in part.shape]
 
     # Weights.

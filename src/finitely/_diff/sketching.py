@@ -45,6 +45,8 @@ class Sketcher:
         self._batch = np.empty((BATCH, SEGMENTS, FIELDS))
         self._address = self._batch.ctypes.data
         self._used = self.count = 0
+        self._ahead: tuple[int | None, int] = None, 0  # a tensor's id, and its sketch
+        self._has_extremes = True  # of the last that was sketched on the host
         self._done: list[Sketches] = []
         self.waiting: dict[
             tuple[Stream | None, object], dict[int, Parts]
@@ -52,6 +54,8 @@ class Sketcher:
 
     def add(self, tensor: Tensor) -> int:
         """Returns the sketch's number."""
+        if self._ahead[0] == id(tensor):
+            return self._ahead[1]
         if self._used == BATCH:
             self._fold()
         shape, framework = tuple(tensor.shape), self._framework
@@ -60,7 +64,7 @@ class Sketcher:
         width = size // math.prod(shape[:-1]) if len(shape) > 1 else 0
         if flat.address and backends.cpu_kernels_chosen():
             out = self._address + self._used * self._batch.strides[0]
-            sketch_run(framework.dtype_name(flat.tensor), flat.address, size, width, out)
+            self._has_extremes = sketch_run(framework.dtype_name(flat.tensor), flat.address, size, width, out)
         else:
             parts = backends.select_for_scans(flat.device).sketch(flat.tensor, width)
             stream = None if flat.address else framework.stream(flat.tensor)
@@ -69,6 +73,19 @@ class Sketcher:
         self.count += 1
         return self.count - 1
 
+    def is_ordinary(self, tensor: Tensor) -> bool:
+        """Sketch a result on the host before `add` asks for it, and say if none of it is extreme.
+
+        That saves the guard a pass of its own.
+        """
+        self._ahead = None, 0
+        number = self.add(tensor)
+        self._ahead = id(tensor), number
+        return not self._has_extremes
+
+    def forget_ahead(self) -> None:
+        self._ahead = None, 0
+
     def take(self) -> Sketches:
         """All since the last call."""
         self._fold()
@@ -76,11 +93,12 @@ class Sketcher:
         return np.concatenate(done)
 
     def _fold(self) -> None:
-        for (stream, _), waiting in self.waiting.items():
-            with stream.entered() if stream else nullcontext():
-                self._fetch(waiting)
+        with np.errstate(all="ignore"):
+            for (stream, _), waiting in self.waiting.items():
+                with stream.entered() if stream else nullcontext():
+                    self._fetch(waiting)
+            self._done.append(fold(self._batch[: self._used]))
         self.waiting.clear()
-        self._done.append(fold(self._batch[: self._used]))
         self._used = 0
 
     def _fetch(self, waiting: dict[int, Parts]) -> None:

@@ -49,6 +49,8 @@ from finitely._report.stored import Unreadable
 FORMAT = 1
 MAX_BYTES, MAX_VALUES, MAX_CHUNK_BYTES = 1 << 31, 1 << 21, 1 << 26
 
+_MAX_PACKING = 100  # how much smaller than its JSON a file can be
+
 _HEADER = struct.Struct(f"<{len(files.MAGIC)}sIIQ")  # the format, the rank, and the end
 _CHUNK = struct.Struct("<III")  # the sizes of the JSON and of the sketches, and their CRC-32
 _LEAST_SOURCES = dict.fromkeys(MARKS, 1) | dict.fromkeys((GRADIENT, UPDATE), 2) | {STATE: 1}
@@ -118,7 +120,7 @@ class Writer:
             "contexts": list(map(_CONTEXT.write, contexts)),
             "values": rows,
         }
-        text = json.dumps(fields, separators=(",", ":"), allow_nan=False).encode()
+        text = zlib.compress(json.dumps(fields, separators=(",", ":"), allow_nan=False).encode(), 1)
         body = text + sketches.tobytes()
         with open(self._name, "r+b") as file:
             file.seek(self.size)
@@ -150,7 +152,7 @@ def _opened(path: Path) -> Iterator[BinaryIO]:
             yield file
     except OSError as error:
         raise Unreadable(str(error.strerror).lower()) from None
-    except (Mismatch, ValueError, TypeError, LookupError, RecursionError, struct.error) as error:
+    except (Mismatch, ValueError, TypeError, LookupError, RecursionError, struct.error, zlib.error) as error:
         raise Unreadable(f"it is damaged ({error})") from None
 
 
@@ -174,6 +176,7 @@ def _header_of(file: BinaryIO) -> tuple[int, int]:
 def _read(file: BinaryIO, end: int) -> Process:
     status, values, sketches = Status(), list[Value](), bytearray()
     calls, contexts = list[Call](), list[Context]()
+    room = min(MAX_BYTES, _MAX_PACKING * end + MAX_CHUNK_BYTES)
     while file.tell() < end:
         text_bytes, sketch_bytes, checksum = _CHUNK.unpack(file.read(_CHUNK.size))
         size = text_bytes + sketch_bytes
@@ -181,7 +184,10 @@ def _read(file: BinaryIO, end: int) -> Process:
             raise Mismatch("a chunk has an impossible size")
         if zlib.crc32(body := file.read(size)) != checksum:
             raise Mismatch("a checksum is wrong")
-        fields = json.loads(body[:text_bytes])
+        text = zlib.decompressobj().decompress(body[:text_bytes], MAX_CHUNK_BYTES)
+        if (room := room - len(text)) < 0:
+            raise Mismatch("it unpacks to more than a record of its size can hold")
+        fields = json.loads(text)
         status = _STATUS.read(fields["status"], "status")
         calls += list_of(_CALL).read(fields["calls"], "calls")
         contexts += list_of(_CONTEXT).read(fields["contexts"], "contexts")

@@ -78,6 +78,11 @@ class GuardedThread(ThreadPhase):
         """Run a front end's code. Its ops are not checked, and its errors count as faults."""
         return self._session.run_hook(self, hook, *arguments)
 
+    def run_quick_hook(self, hook: Callable[..., Result], *arguments: Any) -> Result | None:
+        """`run_hook`, for a hook that runs for every op, and sees to NumPy's warnings itself."""
+        with self._framework.unobserved():
+            return self._session.run_locked(self, hook, *arguments)
+
     def fault(self, error: Exception) -> None:
         """Record an error in a front end's code as a fault. A finding is raised again."""
         self._session.caught(error)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import glob
 import itertools
 import linecache
@@ -83,7 +84,7 @@ class Instruction(NamedTuple):
 
     def span(self) -> tuple[int | None, ...]:
         """First line, last line, first column, last column."""
-        return next(itertools.islice(self.code.co_positions(), max(self.offset, 0) // 2, None))
+        return _positions(self.code)[max(self.offset, 0) // 2]
 
     def place(self) -> Place:
         file, line = self.code.co_filename, self.span()[0] or self.code.co_firstlineno
@@ -95,6 +96,11 @@ class Instruction(NamedTuple):
 
     def __reduce__(self) -> tuple[type, tuple[Place]]:
         return _RemoteInstruction, (self.place(),)
+
+
+@functools.lru_cache(maxsize=512)
+def _positions(code: CodeType) -> list[tuple[int | None, ...]]:
+    return list(code.co_positions())
 
 
 class _RemoteInstruction(NamedTuple):

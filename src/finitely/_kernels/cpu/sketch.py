@@ -40,10 +40,13 @@ _AHEAD = 4096  # bytes; the hardware's prefetcher stops at the end of a page
 State = tuple[Any, ...]  # the vectors of signed sums, and one vector for each other field
 
 
-def sketch_run(storage: str, address: int, size: int, width: int, out: int) -> None:
-    """`out` is the address of (SEGMENTS, FIELDS) float64. A row has `width` elements, or 0."""
+def sketch_run(storage: str, address: int, size: int, width: int, out: int) -> bool:
+    """`out` is the address of (SEGMENTS, FIELDS) float64. A row has `width` elements, or 0.
+
+    Returns whether any value is extreme.
+    """
     job = _job(address, size, sketches.blocks_per_band(size), width, out)
-    threads.run(_kernel(storage), job, SEGMENTS, 8 * size)
+    return bool(threads.run(_kernel(storage), job, SEGMENTS, 8 * size))
 
 
 @formula
@@ -103,7 +106,8 @@ def _has_extremes(state: State) -> Lanes:
 
 
 @formula
-def _store(out: Memory, state: State) -> None:
+def _store(out: Memory, state: State) -> Lanes:
+    """Returns the number of extreme values."""
     sums, total, magnitude, low, high, *integers = state
     for number, vector in enumerate(sums):  # the fields below overwrite the spare lanes
         place = out.at(number * vector.count, vector.value.type)
@@ -112,10 +116,11 @@ def _store(out: Memory, state: State) -> None:
     fields += [sum_of_lanes(one).to(I64, signed=False) for one in integers]
     for field, value in enumerate(fields, BUCKETS):
         write(out, field, value)
+    return fields[-1]
 
 
 @inline
-def _segment(x: Any, size: int, block: int, out: Any) -> None:
+def _segment(x: Any, size: int, block: int, out: Any) -> Any:
     state, whole = _start(x), size // BUCKETS
     for n in range(whole):
         state = _add_block(state, advance(x, n * BUCKETS), block + n, BUCKETS, False)
@@ -126,7 +131,7 @@ def _segment(x: Any, size: int, block: int, out: Any) -> None:
     rest = size - whole * BUCKETS
     if rest > 0:
         state = _add_block(state, advance(x, whole * BUCKETS), block + whole, rest, True)
-    _store(out, state)
+    return _store(out, state)
 
 
 @functools.cache
@@ -134,13 +139,14 @@ def _kernel(storage: str) -> Kernel:
     def sketch(job: int, start: int, stop: int) -> int:
         x, out = pointer(word(job, _ADDRESS), storage), pointer(word(job, _OUT), "float64")
         size, band, width = word(job, _SIZE), word(job, _BAND), word(job, _WIDTH)
+        extremes = 0
         for segment in range(start, stop):
             block, first, count = 0, size - width if segment == LAST_ROW else 0, width
             if segment < BANDS:
                 block = segment * band
                 first = min(block * BUCKETS, size)
                 count = min(band * BUCKETS, size - first)
-            _segment(advance(x, first), count, block, advance(out, segment * FIELDS))
-        return 0
+            extremes |= _segment(advance(x, first), count, block, advance(out, segment * FIELDS))
+        return extremes
 
     return kernel(sketch, storage)

@@ -53,15 +53,15 @@ class PaddleRecorder(Recorder):
     ) -> object:
         """`run` is the op's wrapper, which has called this."""
         is_hidden = thread.in_step and thread.update is not None and thread.update.can_stop
-        targets = [] if is_hidden else thread.run_hook(parts, plan.written(args, kwargs)) or []
-        started = thread.run_hook(self._begin, plan, args, kwargs, targets) if targets else None
+        targets = [] if is_hidden else thread.run_quick_hook(parts, plan.written(args, kwargs)) or []
+        started = thread.run_quick_hook(self._begin, plan, args, kwargs, targets) if targets else None
         thread_state.is_recording, thread_state.last_node = True, None
         try:
             result = run(*args, **kwargs)
         finally:
             thread_state.is_recording = False
         if not is_hidden and (started or not targets):
-            thread.run_hook(self._ran, plan, args, kwargs, result, targets, started)
+            thread.run_quick_hook(self._ran, plan, args, kwargs, result, targets, started)
         return result
 
     def _begin(self, plan: Plan, args: Any, kwargs: Any, targets: list[Tensor]) -> Started | None:

@@ -107,7 +107,9 @@ class GuardMode(OwnMode):
         try:
             if plan.selects and type(result) is Tensor and not result.numel():
                 thread.selected_nothing(plan.name, args)
-            if type(result) is Tensor and plan.is_simple and not thread.defers_host:
+            if thread.in_step and plan.stays_finite and not kwargs and plan.stays_finite(args):
+                is_clean = True  # as its operand was
+            elif type(result) is Tensor and plan.is_simple and not thread.defers_host:
                 is_clean = self.is_clean(result) and not (
                     plan.passes_zeros and any(thread.tables) and self._may_pass_zeros(plan, args)
                 )

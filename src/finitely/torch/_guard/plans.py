@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -44,12 +45,21 @@ _UNSEEN_NAMESPACES = ("profiler", "prim", "c10d", "_c10d_functional", "_c10d_fun
 _NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 
 
+def _has_small_number(args: tuple[Any, ...]) -> bool:
+    return len(args) == 2 and type(args[1]) is float and abs(args[1]) <= 1
+
+
+# Decays, and the addition of `eps`. Even float16's largest value does not round up to Inf.
+_STAYS_FINITE = {"mul_": _has_small_number, "add_": _has_small_number}
+
+
 class Plan:
     # What holds for an op that has no schema.
     is_builtin = is_foreach = is_nan_aware = is_assertion = is_loss = False
     fills = selects = may_cross = may_assert = makes_zeros = passes_zeros = False
     overwrites_self = destroys_operand = writes_self_only = False
     first_output_only = returns_its_targets = can_retry = can_repeat = is_simple = False
+    stays_finite: Callable[[tuple[Any, ...]], bool] | None = None  # in place, with these arguments
     gather: partial_writes.Gather | None = None  # of the elements that it writes by index
 
     def __init__(self, op: Any) -> None:
@@ -102,6 +112,7 @@ class Plan:
             self.run = inner_ops.as_without_a_mode(op, self.run, bool(self.written))
         if self.is_builtin and self.writes_self_only:
             self.gather = partial_writes.GATHERS.get(self.name)
+            self.stays_finite = _STAYS_FINITE.get(self.name)
         self.is_simple = not (self.is_nan_aware or self.may_cross or self.gather)
         # torch's kernels allocate before they write, but a foreach op may be half done.
         self.can_retry = self.kind is not Kind.EXCHANGES and (
