@@ -17,6 +17,7 @@ from finitely._report import words
 from finitely._report.text.layout import table
 
 _MAX_NOTES = 3  # of one kind
+_COARSE = 0.01
 _UNSHOWN = "No output shows more than rounding from that."
 
 
@@ -58,8 +59,9 @@ def summary(judge: Judge, verdict: str, count: int) -> Iterator[str]:
     else:
         yield f"{lead}." if error is None else f"{lead}: the paired outputs are equal."
     # Not a pair that was a mistake, nor one that has equal values in another type or order.
-    agreeing = (pair for pair in judge.measured.values() if pair.b in judge.brought)
-    if first := next((p for p in agreeing if p.distance and p.rearranged is None), None):
+    real = {*judge.brought, *(jump.pair.b for jump in judge.jumps if jump.has_lasted)}
+    pairs = (pair for pair in judge.measured.values() if pair.b in real)
+    if first := next((pair for pair in pairs if pair.distance and pair.rearranged is None), None):
         yield from _first_bit(judge, first)
 
 
@@ -72,7 +74,7 @@ def _first_bit(judge: Judge, pair: Pair) -> Iterator[str]:
     size = f"Its result differs by {words.error(pair.distance)}"
     if theirs.dtype != ours.dtype:
         yield f"{size}, and is {theirs.dtype} in {a.name} and {ours.dtype} in {b.name}."
-    elif ours.call.kind != UPDATE and jumps.is_same_call(judge.pairs, pair):
+    elif judge.brought.get(pair.b) == 0 and jumps.is_same_call(judge.pairs, pair):
         cause = "it is not deterministic, or depends on strides, threads or the CPU"
         cause = cause if jumps.is_same_system(a, b) else "its kernels round differently"
         yield f"{size}. The op, its arguments and its operands are the same, so {cause}."
@@ -90,7 +92,9 @@ def notes(judge: Judge) -> Iterator[str]:
     yield from _of_growth(judge)
     yield from _of_drift(judge)
     yield from islice(_of_arguments(judge), _MAX_NOTES)
-    real = (jump for jump in judge.jumps if jump.is_same_call or jump.has_lasted or not jump.is_healed)
+    real = (
+        jump for jump in judge.jumps if jump.is_same_call or jump.has_lasted or not jump.is_healed
+    )
     faded = {_at(judge, jump.pair): jump.pair for jump in real}
     large = ((at, p) for at, p in faded.items() if judge.b.sizes[p.b] >= FEW)
     for place, pair in islice(large, _MAX_NOTES):
@@ -103,9 +107,15 @@ def _of_growth(judge: Judge) -> Iterator[str]:
     pairs = [
         pair
         for own in judge.brought
-        if (pair := judge.measured[own]).distance > 0.02 and b.sizes[own] >= FEW
+        if (pair := judge.measured[own]).distance > _COARSE and b.sizes[own] >= FEW
         if b.is_result(own) and is_float(b.values[own]) and b.values[own].context.phase == "forward"
     ]
+    if len(pairs) > len(judge.brought) / 50:
+        usual = sorted(pair.distance for pair in pairs)[len(pairs) // 2]
+        yield (
+            f"Rounding takes many results {words.error(usual)} apart, so a real difference of a few "
+            "times that would not show. Runs in float32 can be compared far more finely."
+        )
     if far := [pair for pair in pairs if pair.distance > FAR]:
         yield (
             f"Rounding has taken {words.counted(len(far), 'result')} more than {FAR:.0%} apart, "

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from finitely._diff import arguments, jumps, sentences, stretches
+from finitely._diff.distances import Pair
 from finitely._diff.graph import Graph
 from finitely._diff.judge import Judge
 from finitely._diff.jumps import Jump
@@ -13,6 +14,8 @@ from finitely._diff.sentences import name_of, place_of
 from finitely._diff.stretches import Parting, Stretch
 from finitely._diff.values import INPUT, OUTSIDE, RANDOM, RECEIVED, STATE, UPDATE, WEIGHT
 from finitely._report import words
+
+_MAX_HOPS = 8
 
 ADVICE = {
     "weights": "Load the same checkpoint in both runs, strictly, and look at the missing keys.",
@@ -94,8 +97,30 @@ def _same_call(judge: Judge, jump: Jump, parting: Parting) -> Cause | None:
     has_other_types = a.values[x].dtype != b.values[y].dtype
     is_amplified = jumps.is_same_system(a, b) and jump.brought
     if is_amplified or (has_other_types and jump.pair.differs_in_kind):
-        return Cause("rounding", x, y, "The op is the same, and here rounding changes its result.")
+        source = _where_rounded(judge, jump.pair)
+        theirs, ours = a.values[source.a], b.values[source.b]
+        reason = f"Rounding changes the result of {name_of(b.values[y])}."
+        if theirs.dtype != ours.dtype:
+            types = f"{theirs.dtype} in {a.name} and {ours.dtype} in {b.name}"
+            reason = f"This is {types}. {name_of(b.values[y])} then amplifies the rounding."
+            reason = f"This is {types}." if source.b == y else reason
+        return Cause("rounding", source.a, source.b, reason)
     return Cause("kernel", x, y, "The op and its arguments are the same, so its kernels differ.")
+
+
+def _where_rounded(judge: Judge, pair: Pair) -> Pair:
+    """Follows the largest error back, for as long as most of it was there already."""
+    found = pair
+    for _ in range(_MAX_HOPS):
+        operands = filter(None, map(judge.measured.get, judge.b.operands(found.b)))
+        worst = max(operands, key=lambda one: one.distance, default=None)
+        if worst is None or not worst.distance > (0 if found is pair else found.distance / 3):
+            break
+        found = worst
+    else:
+        return pair
+    is_cast = judge.a.values[found.a].dtype != judge.b.values[found.b].dtype
+    return found if is_cast and not pair.differs_in_kind else pair
 
 
 def _draws(judge: Judge, jump: Jump, parting: Parting) -> Cause | None:

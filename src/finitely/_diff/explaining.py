@@ -13,10 +13,12 @@ from finitely._report import words
 from finitely._report.finding import Finding, Fix, Harm, Link, Origin, Side
 
 _MAX_LINES = 4  # of each run
+_UNPAIRED = "It goes into outputs that have no pair, so they were not compared."
+_DROWNED = "It goes into the outputs, where rounding hides how much it matters."
 
 
 def explain(judge: Judge, jump: Jump) -> Finding:
-    a, b, output = judge.a, judge.b, jump.output
+    a, b, output, is_drowned = judge.a, judge.b, jump.output, jump.is_drowned
     if (
         jump.earlier
         and b.values[jump.pair.b].call.kind == WEIGHT
@@ -62,7 +64,7 @@ def explain(judge: Judge, jump: Jump) -> Finding:
         harm,
         chain,
         fix=Fix(causes.ADVICE[cause.name]) if cause.name in causes.ADVICE else None,
-        remarks=[] if output else ["What follows from it has no pair, so it was not compared."],
+        remarks=[] if output else [_DROWNED if is_drowned else _UNPAIRED],
         counts_steps=counts_steps,
         sides=[
             *_sides(a, parting.a.own if cause.shows_stretches else [], cause.a),

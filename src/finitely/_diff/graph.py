@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -79,17 +79,14 @@ class Graph:
         last_gradients: dict[object, int] = {}
         outputs, names = set[int](), set[str]()
         for index, value in enumerate(self.values):
-            call, context = value.call, value.context
+            call = value.call
             if call.kind == GRADIENT:
                 last_gradients[call.name or self.bases[value.sources[1]], value.step] = index
             elif call.kind == WEIGHT:
                 outputs.update([index] * (call.name in names))
                 names.add(call.name)
-            elif (
-                call.kind == UPDATE
-                # A library reads integers to steer itself, and so does the framework with floats.
-                or (call.kind == READ and (context.is_users or (context.inner and is_float(value))))
-                or (call.family == "model" and call.kind == RETURNED and not self.is_used(index))
+            elif call.kind in (UPDATE, READ) or (
+                call.kind == RETURNED and call.family == "model" and not self.is_used(index)
             ):
                 outputs.add(index)
         outputs.update(last_gradients.values())
@@ -146,6 +143,14 @@ class Graph:
         while self.bases[index] != index:
             yield self.values[index]
             index = self.values[index].sources[0]
+
+    def all_before(self, ends: Iterable[int], among: Sequence[int]) -> set[int]:
+        """`ends`, and what they come from by way of `among`, which is in order."""
+        reached = set(ends)
+        for index in reversed(among):
+            if index in reached:
+                reached.update(self.values[index].sources)
+        return reached
 
     def is_result(self, index: int) -> bool:
         """Whether it counts among the compared results."""

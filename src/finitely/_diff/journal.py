@@ -164,7 +164,6 @@ class _Table(Generic[Entry]):
 def _context_of(at: OpContext) -> Context:
     site, scope = at.site, at.scope
     place, inner = site.place(), site.library_place()
-    is_users = site.user is not None and site.inner is None
     if inner and site.inner and roles[site.inner.code.co_filename] == USER:
         place, inner = inner, None  # a line of a hand-written backward
     return Context(
@@ -175,5 +174,4 @@ def _context_of(at: OpContext) -> Context:
         place,
         inner,
         site.stack()[-_FRAMES:],
-        is_users,
     )

@@ -9,7 +9,10 @@ from __future__ import annotations
 
 import math
 from collections import deque
+from collections.abc import Iterator
 from typing import NamedTuple
+
+import numpy as np
 
 from finitely._diff import arguments, distances, jumps, rounding, sketches, updates
 from finitely._diff.distances import Pair
@@ -22,6 +25,7 @@ from finitely._diff.values import GRADIENT, INPUT, MARKS, OUTSIDE, READ, STATE, 
 A, B = 0, 1
 HEALED = 3  # times the likely error
 FAR = 0.3  # Nothing can be said of values that rounding has taken further apart.
+_CLEARLY = 8  # times nearer than the last pair that showed a jump
 _FADE = 0.7  # of noise that a result does not show, from op to op
 # What may have built up where nothing was measured, with half types and without.
 _UNSEEN_HALVES, _UNSEEN = 0.1, 1e-4
@@ -37,7 +41,9 @@ class Judge:
     def __init__(self, pairs: Pairs) -> None:
         self.pairs, self.a, self.b = pairs, pairs.a, pairs.b
         self.measured: dict[int, Pair] = {}  # by b
-        self.brought: dict[int, float] = {}  # to each pair that agrees, and that no jump has reached
+        self.brought: dict[
+            int, float
+        ] = {}  # to each pair that agrees, and that no jump has reached
         self.flips: list[Pair] = []
         self.jumps: list[Jump] = []
         self.outputs: list[Pair] = []  # that were compared
@@ -68,18 +74,27 @@ class Judge:
         """The first jump that reaches an output."""
         if found := earliest(*(jump for jump in self.jumps if jump.output)):
             return found
-        # Outputs that have no pair, as when their shapes differ, cannot show a jump to be healed.
+        return earliest(*self._reaching_unpaired_outputs(), *self._drowned())
+
+    def _reaching_unpaired_outputs(self) -> Iterator[Jump]:
+        """Outputs that have no pair, as when their shapes differ, cannot heal a jump."""
         theirs = {self.state(A, n).jump for n in self.a.outputs if self.pairs.in_b[n] == NONE}
         ours = {self.state(B, n).jump for n in self.b.outputs if self.pairs.in_a[n] == NONE}
         last = self.outputs[-1].b if self.outputs else NONE
-        return earliest(
-            *(
-                jump
-                for jump in theirs & ours
-                if jump and self.b.sizes[jump.pair.b] >= FEW
-                if jump.is_same_call or (not jump.is_healed and jump.pair.b > last)
-            )
-        )
+        for jump in filter(None, theirs & ours):
+            is_sure = jump.is_same_call or (not jump.is_healed and jump.pair.b > last)
+            if is_sure and self.b.sizes[jump.pair.b] >= FEW:
+                yield jump
+
+    def _drowned(self) -> Iterator[Jump]:
+        """A real difference may go into outputs whose rounding is larger still."""
+        lasting = [jump for jump in self.jumps if jump.has_lasted and not jump.is_healed]
+        ends = [pair.b for pair in self.outputs if not pair.is_identical]
+        used = self.b.all_before(ends, range(len(self.b.values))) if lasting else set()
+        for jump in lasting:
+            if jump.pair.b in used and self.b.values[jump.pair.b].context.phase == "forward":
+                jump.is_drowned = True
+                yield jump
 
     def _inherited(self, side: int, index: int) -> tuple[Expected, Jump | None]:
         graph = (self.a, self.b)[side]
@@ -125,7 +140,8 @@ class Judge:
             if kinds[B] == READ:
                 self._read_errors.append(pair.distance)
         if state.jump is None and jump is not None:
-            jump.is_healed |= self.b.sizes[pair.b] > 1
+            # Otherwise it has only drowned in the noise.
+            jump.is_healed |= pair.error < (jump.shown or [jump.pair])[-1].error / _CLEARLY
         elif state.jump is not None and state.jump.pair.b == pair.b:
             state.jump.agreed = self._agreed
             self.jumps.append(state.jump)
@@ -149,7 +165,7 @@ class Judge:
             if (rest := self._unscaled(pair)) < min(error / 10, OTHER_CODE * expected.safe):
                 return State(rest, jump)
             if not is_few and self.b.is_result(pair.b):
-                jump.shown.append(error)
+                jump.shown.append(pair)
             usual = expected.linear if jump.pair.b == pair.b else expected.safe
             # What rounding adds cannot be measured now, and must not grow to hide the jump.
             most = max(self._unseen / 3, 2 * jump.brought)
@@ -168,8 +184,15 @@ class Judge:
             return limit
         if self.b.sizes[pair.b] >= FEW:
             return min(limit, max(RUINED, HEALED * expected.brought))
-        # A few numbers must agree far better than the tensors did that they come from.
-        return min(limit, jump.shown[-1] / 30) if jump.has_lasted else limit
+        if not jump.has_lasted:
+            return limit
+        # A few numbers may agree by chance, as the loss of an untrained model does. But they may
+        # also have left out the rows that differ, such as those of padding.
+        last = jump.shown[-1]
+        bands = sketches.band_distances(self.a.sketch(last.a), self.b.sketch(last.b))
+        is_used = self.b.sketch(last.b)["band_norms"] > 0
+        is_everywhere = is_used.any() and np.quantile(bands[is_used], 0.25) > last.distance / 4
+        return min(limit, last.error / (1000 if is_everywhere else 30))
 
     def _judge_update(self, pair: Pair, jump: Jump | None) -> State:
         theirs, ours = self.a.values[pair.a], self.b.values[pair.b]

@@ -10,7 +10,7 @@ from finitely._diff.distances import Pair
 from finitely._diff.graph import FEW, Graph, is_float
 from finitely._diff.pairing import Pairs
 from finitely._diff.rounding import Expected
-from finitely._diff.values import COPY, RANDOM, RECEIVED, STATE
+from finitely._diff.values import COPY, RANDOM, RECEIVED, STATE, UPDATE
 
 # A jump is this many times the expected error: between different code, and between two kernels
 # for one op. One kernel can only amplify, which is a jump if it leaves the result this far off.
@@ -25,8 +25,9 @@ class Jump:
     is_slight: bool = False  # it is as small as rounding, but an argument explains it
     earlier: Jump | None = None  # for a weight or a batch: the jump in the code that made it
     agreed: int = 0  # how many results had, before it
-    shown: list[float] = field(default_factory=list)  # the errors of the tensors that it reaches
+    shown: list[Pair] = field(default_factory=list)  # the tensors that it has reached
     is_healed: bool = False  # somewhere
+    is_drowned: bool = False  # in rounding, on its way to the outputs
     output: Pair | None = None  # the first that it reaches
 
     @property
@@ -92,7 +93,7 @@ def is_same_call(pairs: Pairs, pair: Pair) -> bool:
     theirs, ours = pairs.a.values[pair.a], pairs.b.values[pair.b]
     return (
         bool(ours.sources)
-        and ours.call.kind != RANDOM
+        and ours.call.kind not in (RANDOM, STATE, UPDATE)
         and _has_paired_operands(pairs, pair)
         and not arguments.differing(theirs.call, ours.call)
     )

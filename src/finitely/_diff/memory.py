@@ -65,7 +65,9 @@ class Memory:
             if (is_new := not sources) and not _is_bytes(region):
                 sketch = not storage.has_garbage and math.prod(region.shape) <= MAX_INPUT
             number = self._journal.add(action, made_at, tensor, sources, sketch)
-            held = storage.views[view] = Held(number, sketch, not sketch and math.prod(region.shape) <= MAX_INPUT)
+            held = storage.views[view] = Held(
+                number, sketch, not sketch and math.prod(region.shape) <= MAX_INPUT
+            )
             if is_new and region.whole:
                 storage.last, storage.writer = number, (_PART, at)
         return held
@@ -99,7 +101,8 @@ class Memory:
             return
         held, size = self.read(base, at, sketch=False), math.prod(region.shape)
         is_part = size < math.prod(old.shape) or region.itemsize != old.itemsize
-        sketch = is_part and not (storage.has_garbage or _is_bytes(region))
+        is_of_a_file = _is_bytes(old) and region.itemsize == 1
+        sketch = is_part and not (storage.has_garbage or is_of_a_file)
         if size == math.prod(old.shape) and _axes(region) == _axes(old):
             action, has_sketch = action._replace(kind=COPY), held.has_sketch
         elif region.whole and view in storage.views and not is_part and size == region.capacity:

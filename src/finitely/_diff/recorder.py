@@ -207,11 +207,14 @@ class Recorder(Listener):
         if not self.is_on:
             return
         at = self.context(way)
-        self._mark_all(Action(values.READ, way), at, nest)
+        # A library reads integers to steer itself, and the framework reads floats too.
+        is_users, is_of_library = at.site.inner is None, not at.site.user or at.site.library_place()
+        floats = list(filter(self._framework.is_float, self.parts(nest))) if is_of_library else []
+        self._mark_all(Action(values.READ, way), at, nest if is_users or way == "save" else floats)
         if way == "numpy":  # the array may write to them
             for part in filter(self._framework.is_on_host, self.parts(nest)):
                 self.memory.changed(part, Action(values.COPY, way), at)
-        self.journal.write()
+        self.journal.write_if_due(is_a_pause=is_users)
 
     def module_returned(self, scope: Scope, outputs: object) -> None:
         if self.is_on and self._session.settings.chooses_module(scope):

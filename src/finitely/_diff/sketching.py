@@ -64,7 +64,9 @@ class Sketcher:
         width = size // math.prod(shape[:-1]) if len(shape) > 1 else 0
         if flat.address and backends.cpu_kernels_chosen():
             out = self._address + self._used * self._batch.strides[0]
-            self._has_extremes = sketch_run(framework.dtype_name(flat.tensor), flat.address, size, width, out)
+            self._has_extremes = sketch_run(
+                framework.dtype_name(flat.tensor), flat.address, size, width, out
+            )
         else:
             parts = backends.select_for_scans(flat.device).sketch(flat.tensor, width)
             stream = None if flat.address else framework.stream(flat.tensor)

@@ -82,7 +82,6 @@ _CONTEXT = json_types.record(
     place=schema.PLACE,
     inner=if_set(optional(schema.PLACE)),
     stack=list_of(schema.PLACE, tuple),
-    is_users=BOOLEAN,
 )
 _STATUS = json_types.record(
     Status,
@@ -152,7 +151,15 @@ def _opened(path: Path) -> Iterator[BinaryIO]:
             yield file
     except OSError as error:
         raise Unreadable(str(error.strerror).lower()) from None
-    except (Mismatch, ValueError, TypeError, LookupError, RecursionError, struct.error, zlib.error) as error:
+    except (
+        Mismatch,
+        ValueError,
+        TypeError,
+        LookupError,
+        RecursionError,
+        struct.error,
+        zlib.error,
+    ) as error:
         raise Unreadable(f"it is damaged ({error})") from None
 
 

@@ -130,7 +130,7 @@ def _by_rows(
                 differing[own] = other, distance
             elif rows[1].any() and not b.is_constant[b.sketch_of[own]]:
                 agreeing[own], before = other, max(before, distance)
-        healed = _all_before(b, agreeing, ours)
+        healed = b.all_before(agreeing, ours)
         if agreeing and (lasting := sorted(differing.keys() - healed)):
             other, after = differing[lasting[0]]
             return (other, lasting[0]), agreeing, (before, after)
@@ -152,14 +152,6 @@ def _labelled(graph: Graph, members: list[int]) -> dict[object, int]:
     return found
 
 
-def _all_before(graph: Graph, ends: Collection[int], members: list[int]) -> set[int]:
-    reached = set(ends)
-    for index in reversed(members):
-        if index in reached:
-            reached.update(graph.values[index].sources)
-    return reached
-
-
 def with_other_arguments(a: Graph, b: Graph, parting: Parting) -> tuple[int, int] | None:
     """The first op that both stretches have, and call differently."""
     theirs, ours = (
@@ -179,5 +171,5 @@ def first_draw(graph: Graph, stretch: Stretch) -> int | None:
     """Of random numbers. Those that a weight came from are left out."""
     draws = [index for index in stretch.members if graph.values[index].call.kind == RANDOM]
     weights = [index for index in stretch.members if graph.values[index].call.kind == WEIGHT]
-    of_weights = _all_before(graph, weights, stretch.members)
+    of_weights = graph.all_before(weights, stretch.members)
     return next((index for index in draws if index not in of_weights), None)

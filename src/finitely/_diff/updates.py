@@ -57,7 +57,9 @@ def compare(
     else:
         theirs, ours = changes("sums")
         parts = sketches.distance(theirs[:, None], ours[:, None])[(theirs != 0) | (ours != 0)]
-    return Change(error, math.inf if len(parts) and np.quantile(parts, 0.3) < allowed / 2 else allowed)
+    return Change(
+        error, math.inf if len(parts) and np.quantile(parts, 0.3) < allowed / 2 else allowed
+    )
 
 
 def _is_adaptive(graph: Graph, index: int) -> bool:

@@ -53,7 +53,6 @@ class Context:
     place: Place = field(default_factory=Place)
     inner: Place | None = None
     stack: tuple[Place, ...] = ()
-    is_users: bool = True  # `place` is the user's line, and no library lies beneath it
 
 
 class Value(NamedTuple):

@@ -53,8 +53,12 @@ class PaddleRecorder(Recorder):
     ) -> object:
         """`run` is the op's wrapper, which has called this."""
         is_hidden = thread.in_step and thread.update is not None and thread.update.can_stop
-        targets = [] if is_hidden else thread.run_quick_hook(parts, plan.written(args, kwargs)) or []
-        started = thread.run_quick_hook(self._begin, plan, args, kwargs, targets) if targets else None
+        targets = (
+            [] if is_hidden else thread.run_quick_hook(parts, plan.written(args, kwargs)) or []
+        )
+        started = (
+            thread.run_quick_hook(self._begin, plan, args, kwargs, targets) if targets else None
+        )
         thread_state.is_recording, thread_state.last_node = True, None
         try:
             result = run(*args, **kwargs)

@@ -49,7 +49,11 @@ class RecordMode(GuardMode):
         is_large = result.is_cpu and result.layout == torch.strided and result.numel() > _LARGE
         if is_large and is_float(result) and recorder.is_on and not thread.in_step:
             is_ordinary = recorder.journal.sketcher.is_ordinary
-            if cpu_kernels_chosen() and is_dense(result) and thread.run_quick_hook(is_ordinary, result):
+            if (
+                cpu_kernels_chosen()
+                and is_dense(result)
+                and thread.run_quick_hook(is_ordinary, result)
+            ):
                 return True
         return self._scan(result)
 
