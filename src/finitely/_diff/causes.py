@@ -10,15 +10,17 @@ from finitely._diff.distances import Pair
 from finitely._diff.graph import Graph
 from finitely._diff.judge import Judge
 from finitely._diff.jumps import Jump
+from finitely._diff.pairing import NONE
 from finitely._diff.sentences import name_of, place_of
 from finitely._diff.stretches import Parting, Stretch
-from finitely._diff.values import INPUT, OUTSIDE, RANDOM, RECEIVED, STATE, UPDATE, WEIGHT
+from finitely._diff.values import GRADIENT, INPUT, OUTSIDE, RANDOM, RECEIVED, STATE, UPDATE, WEIGHT
 from finitely._report import words
 
 _MAX_HOPS = 8
 
 ADVICE = {
     "weights": "Load the same checkpoint in both runs, strictly, and look at the missing keys.",
+    "weights-not-updated": "Look for a frozen or detached weight, or one that no optimizer has.",
     "inputs": "Give both runs the same data, in the same order.",
     "random-numbers": "Seed both runs alike, and draw the same numbers in the same order. Each "
     "device and dtype has a stream of its own, so draw on the CPU in float32 and then convert.",
@@ -41,7 +43,7 @@ class Cause(NamedTuple):
 
 def find(judge: Judge, jump: Jump, parting: Parting) -> Cause:
     rules: tuple[Callable[[Judge, Jump, Parting], Cause | None], ...]
-    rules = _source, _layout_of_weight, _same_call, _draws, _arguments
+    rules = _source, _layout_of_weight, _same_call, _missing_update, _draws, _arguments
     found = (rule(judge, jump, parting) for rule in rules)
     return next(filter(None, found), None) or _code(judge, parting)
 
@@ -65,7 +67,8 @@ def _source(judge: Judge, jump: Jump, parting: Parting) -> Cause | None:
         return Cause("received", x, y, "What comes from the other ranks differs.")
     if kinds & {STATE, UPDATE} and differing:
         return Cause("arguments", x, y, options)
-    if kinds == {STATE} and not jump.is_same_call and theirs.call.op == ours.call.op:
+    is_same_step = kinds == {STATE} and theirs.call.op == ours.call.op and not jump.is_same_call
+    if is_same_step and judge.pairs.in_b[a.operands(x)[0]] == b.operands(y)[0]:  # the gradients
         writes = sentences.of_writes(a, x, b, y, source=1)
         return Cause("state", x, y, f"The optimizer's state differs before the step. {writes}")
     return None
@@ -102,7 +105,7 @@ def _same_call(judge: Judge, jump: Jump, parting: Parting) -> Cause | None:
         reason = f"Rounding changes the result of {name_of(b.values[y])}."
         if theirs.dtype != ours.dtype:
             types = f"{theirs.dtype} in {a.name} and {ours.dtype} in {b.name}"
-            reason = f"This is {types}. {name_of(b.values[y])} then amplifies the rounding."
+            reason = f"This is {types}, and {name_of(b.values[y])} amplifies its rounding."
             reason = f"This is {types}." if source.b == y else reason
         return Cause("rounding", source.a, source.b, reason)
     return Cause("kernel", x, y, "The op and its arguments are the same, so its kernels differ.")
@@ -121,6 +124,33 @@ def _where_rounded(judge: Judge, pair: Pair) -> Pair:
         return pair
     is_cast = judge.a.values[found.a].dtype != judge.b.values[found.b].dtype
     return found if is_cast and not pair.differs_in_kind else pair
+
+
+def _missing_update(judge: Judge, jump: Jump, parting: Parting) -> Cause | None:
+    """An optimizer updates a weight in one run alone."""
+    a, b = judge.a, judge.b
+    theirs, ours = (
+        [n for n in stretch.members if graph.values[n].call.kind == UPDATE]
+        for graph, stretch in ((a, parting.a), (b, parting.b))
+    )
+    if bool(theirs) == bool(ours) or (parting.b if theirs else parting.a).own:
+        return None
+    one, other, partners = (a, b, judge.pairs.in_b) if theirs else (b, a, judge.pairs.in_a)
+    index = (theirs or ours)[0]
+    name, step = one.values[index].call.name, one.values[index].step
+    reason = f"Only {one.name} updates {name}."
+    marks = [
+        n
+        for n, value in enumerate(one.values[:index])
+        if (value.call.kind, value.call.name, value.step) == (GRADIENT, name, step)
+    ]
+    if marks and partners[marks[-1]] == NONE:
+        index, reason = (
+            marks[-1],
+            f"{name} gets a gradient in {one.name}, and none in {other.name}.",
+        )
+    x, y = (index, parting.ends[1]) if theirs else (parting.ends[0], index)
+    return Cause("weights-not-updated", x, y, reason, is_origin_in_a=bool(theirs))
 
 
 def _draws(judge: Judge, jump: Jump, parting: Parting) -> Cause | None:

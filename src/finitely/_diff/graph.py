@@ -81,7 +81,7 @@ class Graph:
         for index, value in enumerate(self.values):
             call = value.call
             if call.kind == GRADIENT:
-                last_gradients[call.name or self.bases[value.sources[1]], value.step] = index
+                last_gradients[self.bases[value.sources[1]], value.step] = index
             elif call.kind == WEIGHT:
                 outputs.update([index] * (call.name in names))
                 names.add(call.name)
@@ -131,6 +131,10 @@ class Graph:
 
     def sketch(self, index: int) -> Sketch:
         return self.sketches[self.sketch_of[index]]
+
+    def step_of(self, index: int) -> int:
+        """From the record's first step, since a run may have been resumed."""
+        return self.values[index].step - self.values[0].step
 
     def rms(self, index: int) -> float:
         return self.norms[index] / math.sqrt(max(self.sizes[index], 1))

@@ -35,6 +35,7 @@ _MAX_TOLERANCE = 0.05  # of a number that may have been through Python
 class State(NamedTuple):
     noise: float = 0.0
     jump: Jump | None = None
+    is_hidden: bool = False  # the jump does not show above the noise here, and may again
 
 
 class Judge:
@@ -140,13 +141,12 @@ class Judge:
             if kinds[B] == READ:
                 self._read_errors.append(pair.distance)
         if state.jump is None and jump is not None:
-            # Otherwise it has only drowned in the noise.
-            jump.is_healed |= pair.error < (jump.shown or [jump.pair])[-1].error / _CLEARLY
+            jump.is_healed |= _has_gone(jump, pair) and not self.b.values[pair.b].call.position
         elif state.jump is not None and state.jump.pair.b == pair.b:
             state.jump.agreed = self._agreed
             self.jumps.append(state.jump)
         if is_output:
-            self._output_reached(pair, state.jump)
+            self._output_reached(pair, None if state.is_hidden else state.jump)
         return True
 
     def _judge_value(self, pair: Pair, expected: Expected, jump: Jump | None) -> State:
@@ -156,6 +156,9 @@ class Judge:
                 jump = None
             jump = earliest(jumps.find(self.pairs, pair, expected, self._tolerance()), jump)
         elif error <= self._limit_of_healing(pair, expected, jump):
+            is_forward = self.b.values[pair.b].context.phase == "forward"
+            if jump.has_lasted and is_forward and not is_few and not _has_gone(jump, pair):
+                return State(min(error, expected.safe), jump, is_hidden=True)
             return State(min(error, expected.safe))
         elif self._starts_anew(pair):
             jump = Jump(pair, expected.brought, earlier=jump)
@@ -242,6 +245,8 @@ class Judge:
     def _output_reached(self, pair: Pair, jump: Jump | None) -> None:
         a, b = self.a, self.b
         kind, is_few = b.values[pair.b].call.kind, b.sizes[pair.b] < FEW
+        if jump and kind in (WEIGHT, GRADIENT) and not _are_of_one_step(self.pairs, pair):
+            return
         if jump and kind == GRADIENT and a.is_used(pair.a) and b.is_used(pair.b):
             # It may be unscaled later, and then the update tells.
             if is_few or pair.rearranged is not None:
@@ -253,3 +258,17 @@ class Judge:
         self.outputs.append(pair)
         if jump is not None and jump.output is None:
             jump.output = pair
+
+
+def _has_gone(jump: Jump, pair: Pair) -> bool:
+    """Otherwise it may only have drowned in the noise."""
+    return pair.error < (jump.shown or [jump.pair])[-1].error / _CLEARLY
+
+
+def _are_of_one_step(pairs: Pairs, pair: Pair) -> bool:
+    a, b = pairs.a, pairs.b
+    if a.status.counts_steps and b.status.counts_steps:
+        return a.step_of(pair.a) == b.step_of(pair.b)
+    if b.values[pair.b].call.kind != GRADIENT:
+        return True
+    return pairs.in_b[a.operands(pair.a)[1]] in (NONE, b.operands(pair.b)[1])  # their weights

@@ -36,8 +36,8 @@ _BETTER = 0.25  # to take a value from another
 _NEAR = 0.15  # the largest distance between values that have nothing else in common
 _FAR = 0.5  # and between those that have only their module
 _SIGNS, _TABLES = 12, 3  # Values whose sums have the same signs are looked up together.
-# These pair only with their like. An update that is written by hand shows as a weight.
-_CLASSES = {kind: kind for kind in (*MARKS, WEIGHT, STATE)} | {UPDATE: WEIGHT}
+# These pair only with their like. A weight that was rewritten counts as an update.
+_OWN_CLASS = {*MARKS, WEIGHT, STATE, UPDATE}
 _OF_WEIGHTS = WEIGHT, STATE, UPDATE, GRADIENT
 
 
@@ -160,7 +160,9 @@ class Pairs:
 
 def _class_of(graph: Graph, index: int) -> tuple[str, int]:
     """Only values of one class can be paired."""
-    return _CLASSES.get(graph.values[index].call.kind, ""), graph.sizes[index]
+    kind = graph.values[index].call.kind
+    is_rewritten = kind == WEIGHT and index in graph.outputs
+    return UPDATE if is_rewritten else kind if kind in _OWN_CLASS else "", graph.sizes[index]
 
 
 def _has_same_role(a: Graph, other: int, b: Graph, own: int) -> bool:
@@ -189,7 +191,9 @@ def _keys(graph: Graph) -> Iterator[tuple[int, list[tuple[object, float, int]]]]
             keys += [((own, table), 0.0, 2) for table in signs[graph.sketch_of[index]]]
         what = own, graph.families[index], context.phase, call.position
         if call.name:
-            keys.append(((own, call.name), _SAME_OPERANDS, 2))
+            keys.append(((own, call.name), _SAME_TURN, 2))
+            step = graph.step_of(index) if graph.status.counts_steps else None
+            keys.append(((own, call.name, step), _SAME_TURN, 2))
         else:
             line = what, context.module, (context.inner or context.place).source
             keys.append((line, _SAME_LINE, 2))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -51,6 +52,7 @@ class Recorder(Listener):
         self.memory = Memory(session.framework, self.journal, sees_frees)
         self._inherited: list[object] = []  # from before a fork; freeing it may call the device
         self._names: dict[int, str] = {}  # of the weights, by storage
+        self._unnamed = itertools.count()
         self._named_in: object = None
         self._weights: dict[int, Callable[[], Tensor | None]] = {}
         self._before: list[_Before] = []
@@ -79,7 +81,9 @@ class Recorder(Listener):
         if not self.chooses(at):
             self.skip(at, written)
             return None
-        if at.phase == "forward" and (at.scope is not None or not is_view):
+        # Outside a module and without gradients, a weight is being prepared or saved.
+        is_a_use = at.scope is not None or (self._framework.is_grad_enabled() and not is_view)
+        if at.phase == "forward" and is_a_use:
             keys = set(map(self._framework.key, written if at.scope is None else ()))
             for part in parts:
                 if (key := self._framework.key(part)) not in keys:
@@ -149,8 +153,14 @@ class Recorder(Listener):
             storage is None or not self._framework.bytes_kept_by(tensor)
         ):
             self._find_weights()
+            is_trained = self._framework.is_trainable(tensor) and self._framework.is_grad_enabled()
+            if key not in self._weights and is_trained and self._is_parameter(tensor):
+                self._weights[key] = self._framework.weakly(tensor)  # no module that ran has it
         if key in self._weights:
             self._record_weight(key, at)
+
+    def _is_parameter(self, tensor: Tensor) -> bool:
+        return not self._framework.bytes_kept_by(tensor) and self._framework.region(tensor).whole
 
     def _find_weights(self, again: bool = False) -> None:
         """Once for each call of a model, which may have changed or be new."""
@@ -177,13 +187,18 @@ class Recorder(Listener):
         is_known = storage.last is not None
         held = self.memory.read(weight, at, sketch=False) if is_known else Held(0, False)
         kind = WEIGHT if is_known or storage.name or not self.memory.has_gaps else OUTSIDE
-        action = Action(kind, "weight", name=storage.name or self._names[key])
+        action = Action(kind, "weight", name=self._name_of(weight) or self._new_name())
         self.memory.write(weight, action, at, [held.number] * is_known, not held.has_sketch)
         storage.views = {view: Held(one.number, True) for view, one in storage.views.items()}
         storage.name, storage.is_changed = action.name, False
 
     def _name_of(self, tensor: Tensor) -> str:
-        return self._names.get(self._framework.key(tensor), "")
+        """A weight keeps its first name. A later one may begin with that of its model."""
+        storage = self.memory.storages.get(key := self._framework.key(tensor))
+        return (storage and storage.name) or self._names.get(key, "")
+
+    def _new_name(self) -> str:
+        return f"parameter {next(self._unnamed)}"
 
     # Events.
 
@@ -303,7 +318,7 @@ class Recorder(Listener):
         family = update.op.partition(".")[0].lower()
         for parameter, options, old, gradient, olds in before if self.is_on else ():
             part = self.parts(parameter)[0]
-            name, sources = self._name_of(part), [old, gradient]
+            name, sources = self._name_of(part) or self._new_name(), [old, gradient]
             for key, state in self._state_of(update.optimizer, parameter).items():
                 action = Action(values.STATE, update.op, family, options, f"{key} of {name}")
                 inner = self._inner_write(state, at)

@@ -55,7 +55,7 @@ def expected(graph: Graph, index: int, noises: Sequence[float]) -> Expected:
     own = max(unit(value, graph.rms(index)), _OF_STATE * (kind == STATE))
     if kind in (COPY, VIEW, WEIGHT) and value.sources:
         old = graph.values[value.sources[0]]
-        if is_float(value) or not is_float(old):
+        if kind == VIEW or is_float(value) or not is_float(old):
             error = math.hypot(brought, own if value.dtype != old.dtype else 0)
             return Expected(brought, error, error, error)
     floats = [n for n, s in zip(noises, value.sources, strict=True) if is_float(graph.values[s])]

@@ -46,6 +46,7 @@ def where(value: Value, counts_steps: bool) -> str:
     context, call = value.context, value.call
     op = call.name if call.kind == WEIGHT else words.familiar(context.forward_op or call.op)
     action = f"in the backward pass of {op}" if context.phase == "backward" else f"in {op}"
+    action = action.removesuffix(" of backward")
     module = ".".join(filter(None, (context.model, context.module)))
     parts = (
         f"in step {value.step}" * counts_steps,

@@ -76,9 +76,9 @@ def distance_in_any_order(a: NDArray[Any], b: NDArray[Any], scale: Any) -> Any:
 
 
 def band_distances(a: Sketches, b: Sketches) -> Any:
-    """For each band. A band of small values is measured against the average band."""
+    """For each band. Each has its own scale, as one token may dwarf the rest, down to a limit."""
     norms = np.maximum(a["band_norms"], b["band_norms"])
-    scale = np.maximum(norms, norm(norms)[..., None] / math.sqrt(BANDS)) + 1e-300
+    scale = np.maximum(norms, norm(norms)[..., None] / math.sqrt(BANDS) / 10) + 1e-300
     return np.nan_to_num(norm(a["bands"] - b["bands"]) / scale, posinf=0)
 
 
