@@ -80,7 +80,12 @@ def comparing(folder):
             result = finitely.diff(folder / "a", folder / "b")
             times.append(time.perf_counter() - start)
         first = first or min(times)
-        yield f"{result.checked.ops:,}", result.verdict, duration(min(times)), ratio(min(times), first)
+        yield (
+            f"{result.checked.ops:,}",
+            result.verdict,
+            duration(min(times)),
+            ratio(min(times), first),
+        )
 
 
 if __name__ == "__main__":

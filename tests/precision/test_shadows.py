@@ -12,8 +12,8 @@ from torch.nn.attention.bias import causal_lower_right
 from torch.utils.checkpoint import checkpoint
 
 import finitely
-from finitely.torch._guard.plans import plan_for
 from finitely.torch._guard.bound import Call
+from finitely.torch._guard.plans import plan_for
 from finitely.torch._guard.precision.listener import ShadowRun
 from finitely.torch._guard.precision.wider import run_wider
 from tests.guard import test_opinfo as opinfo

@@ -17,6 +17,7 @@ from finitely._cli.job import GRACE_SECONDS, HARM, Job, RankResult
 from finitely._cli.run_output import RunOutput
 from finitely._core import frameworks
 from finitely._core.errors import CannotCheck
+from finitely._diff.files import files_of
 from finitely._guard.environment import environment_of, most_telling
 from finitely._guard.processes.children import Status
 from finitely._guard.processes.programs import look_for_pythons
@@ -182,6 +183,8 @@ class RunGuard(GuardedRun):
         if was_child and not self.children.is_child and not (self.findings or self.shown):
             return None  # the run has ended without this process
         self._note_if_nothing_was_checked()
+        if (record := self.settings.record) and not (self.children.is_child or files_of(record)):
+            self.own_checks.missed("No op was recorded, so there is no record.", complete=False)
         if not self.attachments and self.children.statuses:
             self.own_checks.processes = 0  # it only launched the others
         own = RankResult(self.findings, self.shown, self.notes, self.checked)

@@ -43,6 +43,10 @@ class Memory:
         self.storages: dict[int, Storage] = {}
         self.has_gaps = False  # so a storage that is not known may come from ops
 
+    def parts(self, nest: object) -> list[Tensor]:
+        """Those that have elements."""
+        return [part for part in self._framework.parts(nest) if 0 not in part.shape]
+
     def find(self, tensor: Tensor) -> tuple[Storage, Region]:
         region, storages = self._framework.region(tensor), self.storages
         if (storage := storages.get(key := region.key)) is None:
@@ -80,8 +84,8 @@ class Memory:
         sources: Sequence[int],
         sketch: bool = True,
         is_owed: bool = False,
-    ) -> Storage:
-        """Record a new value in `tensor`."""
+    ) -> int:
+        """Record a new value in `tensor`, and return its number."""
         storage, region = self.find(tensor)
         last = number = self._journal.add(action, at, tensor, sources, sketch)
         writer = Action(VIEW, action.op, "write")
@@ -90,7 +94,7 @@ class Memory:
         storage.last, storage.writer, storage.is_changed = last, (writer, at), True
         storage.views = {_view_of(region): Held(number, sketch, is_owed)}
         storage.has_garbage &= not (sketch and region.whole)
-        return storage
+        return number
 
     def view(self, tensor: Tensor, base: Tensor, action: Action, at: OpContext) -> None:
         """`tensor` is a view of `base`. It gets a sketch only if it is a part of that."""

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from finitely._diff import values
 from finitely._diff.journal import Action, Journal, plain_arguments
-from finitely._diff.memory import MAX_INPUT, Held, Memory
+from finitely._diff.memory import MAX_INPUT, Memory
 from finitely._diff.sketching import Flatten
-from finitely._diff.values import INPUT, OP, OUTSIDE, RECEIVED, WEIGHT
+from finitely._diff.values import INPUT, OP, OUTSIDE, RECEIVED
+from finitely._diff.weights import Weights
 from finitely._guard.context import Batch, OpContext, Scope
 from finitely._guard.framework import Tensor
 from finitely._guard.listeners import Listener
@@ -30,16 +30,6 @@ class Started(NamedTuple):
     sources: list[int]
 
 
-class _Before(NamedTuple):
-    """A parameter as an update begins."""
-
-    parameter: Tensor
-    options: tuple[tuple[str, Any], ...]
-    old: int
-    gradient: int
-    state: dict[str, int]
-
-
 class Recorder(Listener):
     """`sees_frees` says whether the framework's storages can be followed by weak references."""
 
@@ -48,15 +38,15 @@ class Recorder(Listener):
         assert path is not None
         self._session, self._framework = session, session.framework
         self._new_journal = functools.partial(Journal, session, path, name, flatten)
-        self.journal, self._sees_frees = self._new_journal(), sees_frees
-        self.memory = Memory(session.framework, self.journal, sees_frees)
+        self._sees_frees = sees_frees
         self._inherited: list[object] = []  # from before a fork; freeing it may call the device
-        self._names: dict[int, str] = {}  # of the weights, by storage
-        self._unnamed = itertools.count()
-        self._named_in: object = None
-        self._weights: dict[int, Callable[[], Tensor | None]] = {}
-        self._before: list[_Before] = []
         self._ending: str | None = None  # once `finish` has been called
+        self._begin_a_file()
+
+    def _begin_a_file(self) -> None:
+        self.journal = self._new_journal()
+        self.memory = Memory(self._framework, self.journal, self._sees_frees)
+        self.parts, self._weights = self.memory.parts, Weights(self._session, self.memory)
 
     @property
     def is_on(self) -> bool:
@@ -86,8 +76,8 @@ class Recorder(Listener):
         if at.phase == "forward" and is_a_use:
             keys = set(map(self._framework.key, written if at.scope is None else ()))
             for part in parts:
-                if (key := self._framework.key(part)) not in keys:
-                    self._use_as_weight(part, key, at)
+                if self._framework.key(part) not in keys:
+                    self._weights.used(part, at)
         return Started(at, [] if is_view else [self.memory.read(t, at).number for t in parts])
 
     def end(
@@ -114,11 +104,11 @@ class Recorder(Listener):
                     _size(part) > MAX_INDEXED or self.memory.find(part)[0].has_garbage
                 )
                 sketch = is_result and not is_owed
-                storage = self.memory.write(part, own, at, sources, sketch, is_owed)
+                numbers.append(self.memory.write(part, own, at, sources, sketch, is_owed))
+                storage = self.memory.storages[self._framework.key(part)]
                 storage.has_garbage |= not is_result
                 if not position and at.scope is None and at.phase == "forward":
                     storage.unused = self._framework.weakly(part)
-                numbers.append(storage.last or 0)
         self.journal.write_if_due()
         return numbers
 
@@ -138,81 +128,17 @@ class Recorder(Listener):
         for part in self.parts(written):
             self.memory.changed(part, _UNRECORDED, at)
 
-    def parts(self, nest: object) -> list[Tensor]:
-        if type(nest) is tuple and not nest:
-            return []
-        return [part for part in self._framework.parts(nest) if 0 not in part.shape]
-
-    # Weights.
-
-    def _use_as_weight(self, tensor: Tensor, key: int, at: OpContext) -> None:
-        storage = self.memory.storages.get(key)
-        if storage is not None and not storage.is_changed:
-            return
-        if key not in self._weights and (
-            storage is None or not self._framework.bytes_kept_by(tensor)
-        ):
-            self._find_weights()
-            is_trained = self._framework.is_trainable(tensor) and self._framework.is_grad_enabled()
-            if key not in self._weights and is_trained and self._is_parameter(tensor):
-                self._weights[key] = self._framework.weakly(tensor)  # no module that ran has it
-        if key in self._weights:
-            self._record_weight(key, at)
-
-    def _is_parameter(self, tensor: Tensor) -> bool:
-        return not self._framework.bytes_kept_by(tensor) and self._framework.region(tensor).whole
-
-    def _find_weights(self, again: bool = False) -> None:
-        """Once for each call of a model, which may have changed or be new."""
-        turn = self._session.checker.tracer.thread.log.turn
-        if turn is self._named_in and not again:
-            return
-        self._named_in, framework = turn, self._framework
-        self._names.clear()
-        self._weights.clear()
-        inventory = self._session.checker.reporter.inventory
-        for item in inventory.items():
-            for part in self.parts(item.tensor) if item.role != "state" else ():
-                if (key := framework.key(part)) not in self._weights:
-                    self._names[key] = inventory.label(item)
-                    self._weights[key] = framework.weakly(part)
-
-    def _record_weight(self, key: int, at: OpContext) -> None:
-        if (weight := self._weights[key]()) is None or self._framework.key(weight) != key:
-            del self._weights[key]
-            return
-        storage, region = self.memory.find(weight)
-        if not region.whole:  # it shares a flat buffer with others
-            return
-        is_known = storage.last is not None
-        held = self.memory.read(weight, at, sketch=False) if is_known else Held(0, False)
-        kind = WEIGHT if is_known or storage.name or not self.memory.has_gaps else OUTSIDE
-        action = Action(kind, "weight", name=self._name_of(weight) or self._new_name())
-        self.memory.write(weight, action, at, [held.number] * is_known, not held.has_sketch)
-        storage.views = {view: Held(one.number, True) for view, one in storage.views.items()}
-        storage.name, storage.is_changed = action.name, False
-
-    def _name_of(self, tensor: Tensor) -> str:
-        """A weight keeps its first name. A later one may begin with that of its model."""
-        storage = self.memory.storages.get(key := self._framework.key(tensor))
-        return (storage and storage.name) or self._names.get(key, "")
-
-    def _new_name(self) -> str:
-        return f"parameter {next(self._unnamed)}"
-
     # Events.
 
-    def mark(self, action: Action, at: OpContext, tensor: Tensor, *others: int) -> None:
-        storage = self.memory.find(tensor)[0]
-        unused, held = storage.unused, self.memory.read(tensor, at)
+    def _mark(self, action: Action, at: OpContext, tensor: Tensor, *others: int) -> None:
+        held = self.memory.read(tensor, at)
         self.journal.add(action, at, tensor, [held.number, *others], not held.has_sketch)
-        storage.unused = unused if action.kind == values.KEPT else None
 
     def _mark_all(self, action: Action, at: OpContext, nest: object) -> None:
         """Those that a recorded op has had a part in."""
         for position, part in enumerate(self.parts(nest)):
             if self._is_known(part):
-                self.mark(action._replace(position=position), at, part)
+                self._mark(action._replace(position=position), at, part)
 
     def _is_known(self, tensor: Tensor) -> bool:
         storage = self.memory.storages.get(self._framework.key(tensor))
@@ -293,57 +219,18 @@ class Recorder(Listener):
             gradients = self.parts(self._framework.gradient(leaf))
             for part, gradient in zip(self.parts(leaf), gradients, strict=False):
                 if self._is_known(part) and self._is_known(gradient):
-                    action = Action(values.GRADIENT, "backward", name=self._name_of(part))
-                    self.mark(action, at, gradient, self.memory.read(part, at, False).number)
+                    action = Action(values.GRADIENT, "backward", name=self._weights.name_of(part))
+                    self._mark(action, at, gradient, self.memory.read(part, at, False).number)
         self.journal.write_if_due(is_a_pause=True)
 
     def update_begins(self, update: Update) -> None:
-        self._before = []
-        if not self.is_on:
-            return
-        at, framework, optimizer = self.context(update.op), self._framework, update.optimizer
-        self._find_weights(again=not self._names)
-        options = framework.hyperparameters(optimizer)
-        for parameter, own in zip(framework.parameters_of(optimizer), options, strict=True):
-            parts, gradients = self.parts(parameter), self.parts(framework.gradient(parameter))
-            if parts and gradients and self._is_chosen(parts[0]):
-                old, gradient = (self.memory.read(t, at).number for t in (parts[0], gradients[0]))
-                state = self._state_of(optimizer, parameter)
-                olds = {name: self.memory.read(one, at).number for name, one in state.items()}
-                self._before.append(_Before(parameter, plain_arguments(own), old, gradient, olds))
+        if self.is_on:
+            self._weights.update_begins(update, self.context(update.op))
 
     def update_ended(self, update: Update) -> None:
-        before, self._before = self._before, []
-        at = replace(self.context(update.op), phase="optimizer")
-        family = update.op.partition(".")[0].lower()
-        for parameter, options, old, gradient, olds in before if self.is_on else ():
-            part = self.parts(parameter)[0]
-            name, sources = self._name_of(part) or self._new_name(), [old, gradient]
-            for key, state in self._state_of(update.optimizer, parameter).items():
-                action = Action(values.STATE, update.op, family, options, f"{key} of {name}")
-                inner = self._inner_write(state, at)
-                own = [gradient, *([olds[key]] if key in olds else []), *inner]
-                sources.append(self.memory.write(state, action, at, own).last or 0)
-            action = Action(values.UPDATE, update.op, family, options, name)
-            sources += self._inner_write(part, at)
-            storage = self.memory.write(part, action, at, sources)
-            storage.name, storage.is_changed = name, False
-        self.journal.write()
-
-    def _is_chosen(self, parameter: Tensor) -> bool:
-        storage = self.memory.storages.get(self._framework.key(parameter))
-        return self._session.settings.modules is None or bool(storage and storage.name)
-
-    def _state_of(self, optimizer: Any, parameter: Tensor) -> dict[str, Tensor]:
-        state = self._framework.optimizer_state(optimizer, parameter)
-        return {name: parts[0] for name, tensor in state if (parts := self.parts(tensor))}
-
-    def _inner_write(self, tensor: Tensor, at: OpContext) -> list[int]:
-        """The ops of the user's own optimizer are recorded."""
-        storage = self.memory.find(tensor)[0]
-        action, made_at = storage.writer or (_UNRECORDED, at)
-        is_inner = action.family == "write" and made_at.phase == "optimizer"
-        return [storage.last] if is_inner and made_at.op != at.op and storage.last else []
+        if self.is_on:
+            self._weights.update_ended(update, replace(self.context(update.op), phase="optimizer"))
+            self.journal.write()
 
     def finish(self, error: BaseException | None) -> None:
         if not self.is_on:
@@ -351,12 +238,12 @@ class Recorder(Listener):
         at = self.context("end")
         for key, storage in list(self.memory.storages.items()):
             made_at = storage.writer[1] if storage.writer else at
-            if storage.name and storage.is_changed and key in self._weights:
-                self._record_weight(key, made_at)
+            if storage.name and storage.is_changed:
+                self._weights.record(key, made_at)
             elif error is None and storage.unused and not storage.has_garbage:
                 tensor = storage.unused()
                 if tensor is not None and self._framework.bytes_kept_by(tensor):  # no parameter
-                    self.mark(Action(values.KEPT, "end"), made_at, tensor)
+                    self._mark(Action(values.KEPT, "end"), made_at, tensor)
         self._ending = "" if error is None else f"The run ended with {type(error).__name__}."
         self.journal.write(self._ending)
 
@@ -368,8 +255,7 @@ class Recorder(Listener):
     def forked(self) -> None:
         """The child begins a file of its own."""
         self._inherited += self.journal, self.memory
-        self.journal = self._new_journal()
-        self.memory = Memory(self._framework, self.journal, self._sees_frees)
+        self._begin_a_file()
 
 
 def _size(tensor: Tensor) -> int:

@@ -143,7 +143,7 @@ class PaddleRecorder(Recorder):
     def _adopt(self, total: Tensor, at: Any, terms: list[int]) -> int:
         self.memory.forget(total)
         action = Action(values.COPY if len(terms) == 1 else values.OP, "add", "add")
-        return self.memory.write(total, action, at, terms).last or 0
+        return self.memory.write(total, action, at, terms)
 
     def _unknown(self, at: Any, upstreams: Sequence[Any]) -> list[int]:
         """The gradients of a root, or of a node after those that are not recorded."""
