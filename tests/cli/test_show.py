@@ -11,6 +11,8 @@ SHOWN = {
     "1-sources": (3, "train.py:8 > lib.py:3"),
     "1-headroom": (0, "model.power: mul reaches"),
     "1-precision": (3, "Lost in"),
+    "1-diff": (3, "and part in clamp"),
+    "1-rounding": (0, "The first different bit is"),
     "1-scan": (3, "Last clean checkpoint: run/step-20"),
     "1-audit": (3, "clipped"),
     "1-not-covered": (0, "float64 (12 cases): TypeError"),

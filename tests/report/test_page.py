@@ -16,7 +16,7 @@ from tests.report.test_stored import FILES
 from tests.shell import ROOT, forked, write
 
 MARKUP = """"'></title></style></svg><img src=x onerror=alert(1)><script>alert(1)</script>"""
-CHOSEN_FROM_A_LIST = {"phase", "state", "kind", "cells"}
+CHOSEN_FROM_A_LIST = {"phase", "state", "kind", "verdict", "cells"}
 FLAGS = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking"
 FLAGS += " --disable-component-update --disable-sync --dump-dom"
 

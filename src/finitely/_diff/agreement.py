@@ -113,8 +113,8 @@ def _of_growth(judge: Judge) -> Iterator[str]:
     if len(pairs) > len(judge.brought) / 50:
         usual = sorted(pair.distance for pair in pairs)[len(pairs) // 2]
         yield (
-            f"Rounding takes many results {words.error(usual)} apart, so a real difference of a few "
-            "times that would not show. Runs in float32 can be compared far more finely."
+            f"Rounding takes many results {words.error(usual)} apart, so a real difference of a "
+            "few times that would not show. Runs in float32 can be compared far more finely."
         )
     if far := [pair for pair in pairs if pair.distance > FAR]:
         yield (

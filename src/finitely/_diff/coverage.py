@@ -28,14 +28,14 @@ def of(judge: Judge, compared: int, has_finding: bool) -> Checked:
     ]
     if not judge.outputs:
         checked.missed("No output of one run has a pair in the other.", complete=False)
+    elif steps[0] != steps[1] and all(steps):
+        counts = f"{a.name} has {words.counted(steps[0], 'step')}, and {b.name} has {steps[1]:,}."
+        checked.missed(counts, complete=False)
     elif all(tails):
         checked.missed("The last outputs of the runs could not be paired.", complete=False)
     elif not (judge.flips or any(steps)) and any(_is_far(judge, pair) for pair in judge.outputs):
         gap = "An output is so far off that a real difference cannot be told from rounding."
         checked.missed(gap, complete=False)
-    elif steps[0] != steps[1] and all(steps):
-        counts = f"{a.name} has {words.counted(steps[0], 'step')}, and {b.name} has {steps[1]:,}."
-        checked.missed(counts, complete=False)
     return checked
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from finitely._diff import causes, sentences, stretches
-from finitely._diff.graph import Graph
+from finitely._diff.graph import Graph, is_float
 from finitely._diff.judge import Judge
 from finitely._diff.jumps import Jump
 from finitely._diff.sentences import name_of
@@ -82,7 +82,7 @@ def _is_computed(judge: Judge, jump: Jump) -> bool:
 def _last_agreement(judge: Judge, parting: Parting) -> list[int]:
     values = judge.b.values
     made = [n for n in parting.b.agreed if values[n].call.kind != WEIGHT]
-    return [max(made)] if made else []
+    return [max(made, key=lambda n: (is_float(values[n]), n))] if made else []
 
 
 def _link(event: str, value: Value, detail: str) -> Link:

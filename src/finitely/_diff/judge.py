@@ -185,9 +185,8 @@ class Judge:
         limit = HEALED * expected.likely + expected.kink
         if self.b.values[pair.b].context.phase != "forward":
             return limit
-        if self.b.sizes[pair.b] >= FEW:
-            return min(limit, max(RUINED, HEALED * expected.brought))
-        if not jump.has_lasted:
+        limit = min(limit, max(RUINED, HEALED * expected.brought))
+        if self.b.sizes[pair.b] >= FEW or not jump.has_lasted:
             return limit
         # A few numbers may agree by chance, as the loss of an untrained model does. But they may
         # also have left out the rows that differ, such as those of padding.
@@ -245,7 +244,7 @@ class Judge:
     def _output_reached(self, pair: Pair, jump: Jump | None) -> None:
         a, b = self.a, self.b
         kind, is_few = b.values[pair.b].call.kind, b.sizes[pair.b] < FEW
-        if jump and kind in (WEIGHT, GRADIENT) and not _are_of_one_step(self.pairs, pair):
+        if jump and not _are_of_one_step(self.pairs, pair):
             return
         if jump and kind == GRADIENT and a.is_used(pair.a) and b.is_used(pair.b):
             # It may be unscaled later, and then the update tells.

@@ -40,7 +40,7 @@ class Recorder(Listener):
         self._new_journal = functools.partial(Journal, session, path, name, flatten)
         self._sees_frees = sees_frees
         self._inherited: list[object] = []  # from before a fork; freeing it may call the device
-        self._ending: str | None = None  # once `finish` has been called
+        self._ending: str | None = None  # once the run has ended; empty if it did so normally
         self._begin_a_file()
 
     def _begin_a_file(self) -> None:
@@ -210,6 +210,7 @@ class Recorder(Listener):
         if self._session.checker.counter.step.number or self.memory.storages:
             self.memory.has_gaps = True
         self.memory.storages.clear()
+        self._ending = None if self._session.live else self._ending
 
     def backward_ended(self, leaves: Callable[[], list[Tensor]]) -> None:
         if not self.is_on:
@@ -233,7 +234,7 @@ class Recorder(Listener):
             self.journal.write()
 
     def finish(self, error: BaseException | None) -> None:
-        if not self.is_on:
+        if not self.is_on or self._ending is not None:
             return
         at = self.context("end")
         for key, storage in list(self.memory.storages.items()):
@@ -249,8 +250,8 @@ class Recorder(Listener):
 
     def stopped(self) -> None:
         if self.is_on and self._ending is None:
-            self.journal.write("The run was stopped before its end.")
-        self._ending = None
+            self._ending = "The run was stopped before its end."
+            self.journal.write(self._ending)
 
     def forked(self) -> None:
         """The child begins a file of its own."""

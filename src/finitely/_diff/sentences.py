@@ -114,14 +114,14 @@ def _of_values(a: Graph, b: Graph, pair: Pair) -> str:
 
 def _of_rows(x: Any, y: Any, shape: tuple[int, ...]) -> str:
     distances = sketches.band_distances(x, y)
-    bands = np.flatnonzero(distances > distances.max() / 30)
+    bands = np.flatnonzero(distances > distances.max() / 5)
     size = math.prod(shape)
     band = blocks_per_band(size) * BUCKETS
     if len(shape) < 2 or not len(bands) or (bands[-1] - bands[0] + 1) * band > size / 2:
         return ""
     ends = int(bands[0]) * band, min(int(bands[-1] + 1) * band, size) - 1
     first, last = (words.index(np.unravel_index(end, shape)[:-1]) for end in ends)
-    return f"The difference lies within rows {first} to {last} of shape {list(shape)}."
+    return f"The difference lies mostly within rows {first} to {last} of shape {list(shape)}."
 
 
 def _numbers(a: float, b: float) -> tuple[str, str]:

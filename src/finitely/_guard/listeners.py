@@ -50,7 +50,7 @@ class Listener:
         """The guarded code has ended. `error` is None if it did so normally."""
 
     def stopped(self) -> None:
-        """The guard has been left. `finish` was not called if harm or Ctrl-C stopped the code."""
+        """Checking is over. `finish` has not been called if harm or Ctrl-C stopped the code."""
 
     def forked(self) -> None:
         """This is now a forked child. It must not call the device."""

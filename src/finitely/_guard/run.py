@@ -171,6 +171,7 @@ class GuardedRun:
 
     def stop_checking(self) -> None:
         self._drop_windows()
+        self._stop_listeners()
         self.enabled = False
 
     def _drop_windows(self) -> None:

@@ -86,7 +86,8 @@ def cast(x: Tensor, dtype: str) -> Tensor:
 
 
 def as_int32(x: Tensor) -> Tensor:
-    return x.view("int32")
+    """Paddle gets the offset of a slice wrong in a view of another width."""
+    return x.clone().view("int32")
 
 
 def write(out: Tensor, values: Tensor | float) -> None:

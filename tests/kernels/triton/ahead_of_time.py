@@ -82,6 +82,8 @@ CALLS = {
     "scan of few": lambda: scan(3, F64),
     "scan of many": lambda: scan(32, F32),
     "scan without Inf": lambda: scan(1, torch.float8_e4m3fn),
+    "sketch": lambda: backend.sketch(empty(1 << 32, dtype=BF16), 4096),
+    "sketch of one": lambda: backend.sketch(empty(1, dtype=F64), 0),
     "summary": lambda: summarize(1 << 32, BF16),
     "summary of one": lambda: summarize(1, F64),
 }

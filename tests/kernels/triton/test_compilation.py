@@ -14,7 +14,7 @@ import finitely
 import finitely._kernels.triton as package
 from finitely._kernels import backends
 
-EACH_KERNEL_ONCE = ["sm_90", "whole rows", "every option", "scan of many", "summary"]
+EACH_KERNEL_ONCE = ["sm_90", "whole rows", "every option", "scan of many", "summary", "sketch"]
 EVERY_VARIANT = [
     pytest.param([target], marks=pytest.mark.exhaustive) for target in ("sm_90", "gfx942", "sm_80")
 ]
@@ -41,7 +41,7 @@ def test_the_machine_code(compiled):
         assert kernel["asserts"] == is_check, kernel
         assert is_check or not kernel["spilled"], kernel
         # Some GPUs have no float64, and many have little.
-        if kernel["call"] in ("whole rows", "long rows", "every option", "summary"):
+        if kernel["call"] in ("whole rows", "long rows", "every option", "summary", "sketch"):
             assert is_check or not kernel["float64"], kernel
         if kernel["call"] in ("whole rows", "long rows", "plain loss") or "scan" in kernel["call"]:
             assert is_check or kernel["vector_loads"], kernel

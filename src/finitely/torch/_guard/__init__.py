@@ -52,7 +52,7 @@ def hooks() -> Iterator[None]:
 @contextmanager
 def observing(thread: GuardedThread) -> Iterator[None]:
     with ExitStack() as stack:
-        kinds: list[type[GuardMode]] = []
+        kinds: list[Any] = []
         if thread.settings.record:
             from finitely.torch._guard.recording import RecordMode
 
@@ -74,7 +74,7 @@ def observing(thread: GuardedThread) -> Iterator[None]:
 
 
 @functools.cache
-def _combined(kinds: tuple[type[GuardMode], ...]) -> type[GuardMode]:
+def _combined(kinds: tuple[Any, ...]) -> type[GuardMode]:
     """Each kind passes an op on to the next."""
     return kinds[0] if len(kinds) == 1 else type(kinds[0].__name__, kinds, {})
 
