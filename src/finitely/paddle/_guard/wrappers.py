@@ -227,6 +227,7 @@ def _patches() -> list[_Patch]:
     add(own_ops, "write_row_op", _own_row_ops(own_ops.write_row_op))
     for owner, name, plan in (
         (derivatives, "cross_entropy", Plan("cross_entropy", ["logits", "target"])),
+        (derivatives, "log_prob_and_entropy", Plan("log_prob_and_entropy", ["logits"])),
         (sharded, "rows", Plan("parallel_cross_entropy", ["logits"])),
         (sharded, "softmax", Plan("parallel_softmax", ["logits"])),
     ):
