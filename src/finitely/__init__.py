@@ -7,7 +7,7 @@ from finitely._diff import Diff, diff, record
 from finitely._guard import notebooks as _notebooks
 from finitely._guard.api import Guard, guard
 from finitely._guard.magic import load_ipython_extension as load_ipython_extension
-from finitely._ops.api import cross_entropy, log_softmax, logsumexp, softmax
+from finitely._ops.api import cross_entropy, log_prob_and_entropy, log_softmax, logsumexp, softmax
 from finitely._ops.scans import all_finite, check, has_inf, has_nan, summarize
 from finitely._ops.sharding import parallel_cross_entropy
 from finitely._report.audits import AuditReport
@@ -29,6 +29,7 @@ __all__ = [
     "guard",
     "has_inf",
     "has_nan",
+    "log_prob_and_entropy",
     "log_softmax",
     "logsumexp",
     "parallel_cross_entropy",

@@ -149,3 +149,45 @@ def cross_entropy_gradient(
         gradient += 2 * z_loss * logsumexp(loss.capped, keepdims=True) * p / loss.count_divisor
     gradient *= loss.slope * _float64(upstream)[..., None]
     return np.moveaxis(np.where(loss.counted[..., None], gradient, 0.0), -1, axis)
+
+
+def _scored(
+    logits: ArrayLike, target: ArrayLike, axis: int, temperature: float, ignore_index: int
+) -> tuple[Array, NDArray[np.bool_], NDArray[np.bool_]]:
+    """The log-probabilities with the classes last, where the labels are, and which rows count."""
+    x, labels = np.moveaxis(_float64(logits), axis, -1), np.asarray(target)[..., None]
+    return log_softmax(x / temperature), labels == np.arange(x.shape[-1]), labels != ignore_index
+
+
+@_quiet
+def log_prob_and_entropy(
+    logits: ArrayLike,
+    target: ArrayLike,
+    *,
+    axis: int = -1,
+    temperature: float = 1.0,
+    ignore_index: int = -100,
+) -> tuple[Array, Array]:
+    """log p of the target, and -Σ p · log p."""
+    log_p, is_label, counted = _scored(logits, target, axis, temperature, ignore_index)
+    terms = np.where(is_label, log_p, 0.0), np.where(log_p == -np.inf, 0.0, -np.exp(log_p) * log_p)
+    log_prob, entropy = (np.where(counted, _sum(one, -1), 0.0)[..., 0] for one in terms)
+    return log_prob, entropy
+
+
+@_quiet
+def log_prob_and_entropy_gradient(
+    logits: ArrayLike,
+    target: ArrayLike,
+    upstreams: tuple[ArrayLike, ArrayLike] = (1.0, 1.0),
+    *,
+    axis: int = -1,
+    temperature: float = 1.0,
+    ignore_index: int = -100,
+) -> Array:
+    log_p, is_label, counted = _scored(logits, target, axis, temperature, ignore_index)
+    p, finite = np.exp(log_p), np.where(log_p == -np.inf, 0.0, log_p)
+    of_log_prob, of_entropy = (_float64(upstream)[..., None] for upstream in upstreams)
+    gradient = np.where(is_label, -np.expm1(log_p), -p) * of_log_prob
+    gradient += p * (_sum(p * finite, -1) - finite) * of_entropy
+    return np.moveaxis(np.where(counted, gradient / temperature, 0.0), -1, axis)

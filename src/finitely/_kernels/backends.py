@@ -134,6 +134,19 @@ class Backend(Protocol):
         `out` has the type of the logits, and may be the very same array: a private copy.
         """
 
+    def entropy(
+        self, logits: Array, objective: Objective, layout: Layout, scale: float, *outputs: Array
+    ) -> None:
+        """For `logits * scale` and plain labels, five per-row `outputs`: the label's
+        log-probability, the entropy, MAXIMUM (of the logits), REST, and the mean gap, which is
+        Σ p · (MAXIMUM - logit) · scale. Ignored rows and bad labels are as in `cross_entropy`.
+        """
+
+    def entropy_backward(
+        self, logits: Array, objective: Objective, layout: Layout, scale: float, *arrays: Any
+    ) -> None:
+        """`arrays` are the last three outputs, the gradients of the others or None, and `out`."""
+
 
 class DeviceBackend(Backend, Protocol):
     """Triton and portable also scan. The arrays are real, not empty, and on one device."""

@@ -17,7 +17,7 @@ def target_error(
     )
 
 
-def check_labels(xp: Namespace, objective: Objective) -> None:
+def check_labels(xp: Namespace, objective: Objective, op: str = "cross_entropy") -> None:
     """Raise for the first label that is out of range. This reads one flag from the device."""
     target: Array = objective.target
     labels, classes, ignored = target.reshape([-1]), objective.class_count, objective.ignore_index
@@ -25,4 +25,4 @@ def check_labels(xp: Namespace, objective: Objective) -> None:
     if xp.any(bad, 0).tolist()[0]:
         row = bad.tolist().index(True)
         position = [int(i) for i in np.unravel_index(row, tuple(target.shape))]
-        raise target_error(labels[row].tolist(), position, classes, ignored)
+        raise target_error(labels[row].tolist(), position, classes, ignored, op)

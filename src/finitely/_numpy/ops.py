@@ -75,6 +75,16 @@ def cross_entropy(logits: Array, objective: Objective, axis: int) -> tuple[Any, 
     return loss[()], lse[()]
 
 
+def log_prob_and_entropy(
+    logits: Array, objective: Objective, axis: int, scale: float
+) -> tuple[Any, Any]:
+    objective = objective._replace(target=_contiguous(objective.target))
+    *outputs, _ = _per_row(logits, axis, 5)
+    layout = Layout.of(logits.shape, axis)
+    load("cpu").entropy(_contiguous(logits), objective, layout, scale, *outputs)
+    return outputs[0][()], outputs[1][()]
+
+
 def _native(value: Any) -> Array:
     """A plain array in this machine's byte order."""
     x = np.asarray(value)

@@ -6,6 +6,7 @@ import sys
 from typing import Any, TypeVar, cast
 
 from finitely._core import frameworks
+from finitely._kernels.backends import Objective
 from finitely._kernels.namespace import widen
 from finitely._ops import arguments, row_ops
 from finitely._ops.front_end import FrontEnd
@@ -64,6 +65,33 @@ def cross_entropy(
     loss, lse = front.cross_entropy(x, objective, axis)
     result: Array = reduce_loss(front, loss, lse, objective, options)
     return result
+
+
+def log_prob_and_entropy(
+    logits: Array,
+    target: Any,
+    *,
+    axis: int = -1,
+    temperature: float = 1.0,
+    ignore_index: int = -100,
+) -> tuple[Array, Array]:
+    """Each row's log-probability of its target class, and its entropy, in one pass.
+
+    Both are of `logits / temperature`, and 0 where the target is `ignore_index`. They are float32
+    for half-precision logits.
+    """
+    op = "log_prob_and_entropy"
+    front, axis = _front_end(op, logits), _axis(op, logits, axis, None)
+    if not 1e-30 <= temperature <= 1e30:
+        raise ValueError(f"{op}: temperature must be positive and finite, got {temperature}")
+    x = arguments.floats(front, op, "logits", logits)
+    target, soft, _ = arguments.loss_operands(front, op, x, target, None)
+    if soft:
+        raise TypeError(f"{op}: target must hold integer classes, got floats")
+    arguments.check_loss_shapes(op, x.shape, axis, target, soft, None)
+    ignored = arguments.integer(op, "ignore_index", ignore_index)
+    objective = Objective(x.shape[axis], target, ignore_index=ignored)
+    return front.log_prob_and_entropy(x, objective, axis, 1 / float(temperature))
 
 
 def _map_rows(op: RowOp, x: Array, axis: int, dim: int | None, dtype: Any, out: Any) -> Array:

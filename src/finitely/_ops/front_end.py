@@ -41,3 +41,8 @@ class FrontEnd(Protocol):
 
     def cross_entropy(self, logits: Array, objective: Objective, axis: int) -> tuple[Array, Array]:
         """Each row's loss and logsumexp."""
+
+    def log_prob_and_entropy(
+        self, logits: Array, objective: Objective, axis: int, scale: float
+    ) -> tuple[Array, Array]:
+        """Of `logits * scale`."""

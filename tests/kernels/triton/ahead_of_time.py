@@ -53,6 +53,14 @@ def loss(layout, dtype, target="hard", weight=False, **options):
     backend.cross_entropy_backward(x, objective, layout, statistics, of_loss, of_logsumexp, x)
 
 
+def entropy(layout, dtype, has_entropy_gradient=True):
+    x = empty(*layout, dtype=dtype)
+    row = empty(layout.rows, dtype=working_type(x))
+    arguments = x, Objective(layout.classes, empty(layout.rows, dtype=torch.int64)), layout, 0.7
+    backend.entropy(*arguments, *[row] * 5)
+    backend.entropy_backward(*arguments, *[row] * 4, row if has_entropy_gradient else None, x)
+
+
 def scan(count, dtype):
     arrays = {}
     for slot in range(count):
@@ -71,6 +79,13 @@ EVERYTHING = {"weight": True, "label_smoothing": 0.1, "softcap": 30.0}
 CALLS = {
     "whole rows": lambda: softmax(Layout(4096, 4096, 1), F32, log=True),
     "long rows": lambda: softmax(Layout(1 << 15, 131072, 1), BF16, log=False),
+    "one long row": lambda: softmax(Layout(1, 50257, 1), F32, log=True),
+    "widest pieces": lambda: softmax(Layout(4, 262144, 1), BF16, log=True),
+    "long rows of float64": lambda: softmax(Layout(3, 32000, 1), F64, log=False),
+    "rows that are read twice": lambda: softmax(Layout(2, 1 << 20, 1), F32, log=False),
+    "entropy": lambda: entropy(Layout(8192, 151936, 1), BF16),
+    "short entropy": lambda: entropy(Layout(2, 11, 35), F64, False),
+    "long smoothed loss": lambda: loss(Layout(2, 50257, 1), F32, **EVERYTHING),
     "inner axis": lambda: softmax(Layout(8, 21, 1000), F16, log=True),
     "one element": lambda: softmax(Layout(1, 1, 1), F64, log=False),
     "plain loss": lambda: loss(Layout(8192, 128256, 1), BF16),
@@ -95,7 +110,7 @@ def compiling_for(target):
     compiled, run = [], JITFunction.run
 
     def compile_only(kernel, *arguments, warmup, **options):
-        compiled.append(run(kernel, *arguments, warmup=True, **options))
+        compiled.append((run(kernel, *arguments, warmup=True, **options), options["grid"][0]))
 
     triton.runtime.driver.set_active(
         SimpleNamespace(
@@ -111,7 +126,7 @@ def compiling_for(target):
         yield compiled
 
 
-def describe(kernel):
+def describe(kernel, programs):
     find = functools.partial(re.findall, string=kernel.asm.get("ptx") or kernel.asm["amdgcn"])
     if "cubin" in kernel.asm:
         with tempfile.NamedTemporaryFile() as file:
@@ -127,6 +142,7 @@ def describe(kernel):
         vector_loads = find(r"_load_dwordx[24] v")
     return {
         "name": kernel.name,
+        "programs": programs,
         "threads": kernel.metadata.num_warps * kernel.metadata.warp_size,
         "shared": kernel.metadata.shared,
         "registers": int(registers),
@@ -142,7 +158,7 @@ def main(target, *names):
     with compiling_for(TARGETS[target]) as compiled:
         for name in names or CALLS:
             CALLS[name]()
-            results[name] = [describe(kernel) for kernel in compiled]
+            results[name] = [describe(*launch) for launch in compiled]
             compiled.clear()
     print(json.dumps(results))
 

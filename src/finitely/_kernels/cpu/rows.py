@@ -19,10 +19,12 @@ def maximum_and_rest(
     more: int = 0,
     more_terms: Function = lambda shifted: [],
     *operands: Operand,
+    scale: Lanes | None = None,
 ) -> list[PerRow]:
     """The statistics MAXIMUM and REST of each row, then `more` sums made in the same pass.
 
-    Their terms are `more_terms(x - MAXIMUM, *operands)`.
+    Their terms are `more_terms(x - MAXIMUM, *operands)`. With a `scale`, each gap below the maximum
+    is multiplied by it, and the first further sum is Σ exp(-gap) · gap.
     """
     top = tile.max(x)
     if softcap is not None:
@@ -32,14 +34,20 @@ def maximum_and_rest(
         x, _ = soft_cap(x, softcap)
         tie = x == top
         # The maximum's own 1 stays out of the sum, where it would round the small terms away.
-        own = [Product(~tie, *exp_factors(x - top, _BOOST)), Product(tie, x.like(1.0))]
+        shifted = x - top if scale is None else (x - top) * scale
+        fraction, power = exp_factors(shifted, _BOOST)
+        own = [Product(~tie, fraction, power), Product(tie, x.like(1.0))]
+        if scale is not None:
+            own.append(Product(shifted > -math.inf, fraction * power, shifted))
         return own + more_terms(x - top, *others)
 
     def finish(top: Lanes, boosted: Lanes, ties: Lanes) -> list[Lanes]:
         rest = boosted.fma(2.0**-_BOOST, maximum(ties - 1.0, 0.0))
         return [(ties == 0.0).where(-math.inf, top), rest]
 
-    boosted, ties, *sums = tile.sums(2 + more, terms, x, top, *operands)
+    boosted, ties, *sums = tile.sums(2 + (scale is not None) + more, terms, x, top, *operands)
+    if scale is not None:
+        sums[:1] = tile.compute(lambda boosted: [boosted * -(2.0**-_BOOST)], sums[0])
     return [*tile.compute(finish, top, boosted, ties), *sums]
 
 

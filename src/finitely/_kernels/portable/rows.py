@@ -30,15 +30,19 @@ def maximum_and_rest(
     rows: Rows,
     read: Callable[[slice], Array],
     more_terms: Callable[[slice, Array], Sequence[Array]] = lambda columns, shifted: (),
+    scale: float | None = None,
 ) -> list[Array]:
-    """The statistics MAXIMUM and REST, then the sums of `more_terms(columns, x - MAXIMUM)`."""
+    """The statistics MAXIMUM and REST, then the sums of `more_terms(columns, x - MAXIMUM)`.
+
+    `scale` multiplies that difference, wherever it is used.
+    """
     xp = rows.xp
     tops = [xp.max(xp.where(xp.isnan(x), -math.inf, x), 1) for x in map(read, rows.columns)]
     top = _combined(xp, xp.max, tops)
 
     def sums(columns: slice) -> list[Array]:
         x = read(columns)
-        tie, shifted = x == top, x - top
+        tie, shifted = x == top, x - top if scale is None else (x - top) * scale
         # The maximum's own 1 stays out of the sum, where it would round the small terms away.
         others = xp.sum(xp.where(tie, 0.0, boosted_exp(xp, shifted)), 1)
         ties = xp.sum(xp.cast(tie, xp.dtype_name(x)), 1)

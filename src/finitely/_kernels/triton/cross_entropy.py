@@ -5,6 +5,7 @@ import triton.language as tl
 
 from finitely._kernels import backends
 from finitely._kernels.backends import Array, Layout, Objective
+from finitely._kernels.triton import pieces
 from finitely._kernels.triton.numbers import add, exp_of, load, log1p, store, working_type
 from finitely._kernels.triton.objective import (
     check_labels,
@@ -13,7 +14,14 @@ from finitely._kernels.triton.objective import (
     mass_of,
     own_labels,
 )
-from finitely._kernels.triton.rows import absorb, maximum_and_rest, nan_unless_finite, no_columns
+from finitely._kernels.triton.rows import (
+    absorb,
+    maximum_and_rest,
+    merged,
+    nan_unless_finite,
+    no_columns,
+    partial,
+)
 from finitely._kernels.triton.tiles import block_of, launch_rows, own_rows
 
 _MAXIMUM, _REST, _MASS = map(tl.constexpr, (backends.MAXIMUM, backends.REST, backends.MASS))
@@ -29,7 +37,9 @@ def cross_entropy(
 ) -> None:
     if objective.has_labels:
         check_labels(objective, layout.rows)
-    _launch(cross_entropy_kernel, logits, objective, layout, loss, logsumexp, statistics)
+    _launch(
+        cross_entropy_kernel, logits, objective, layout, loss, logsumexp, statistics, shares=True
+    )
 
 
 def cross_entropy_backward(
@@ -42,16 +52,30 @@ def cross_entropy_backward(
     out: Array,
 ) -> None:
     arrays = statistics, loss_upstream, logsumexp_upstream, out
-    _launch(cross_entropy_backward_kernel, logits, objective, layout, *arrays)
+    _launch(cross_entropy_backward_kernel, logits, objective, layout, *arrays, shares=False)
 
 
 def _launch(
-    kernel: object, logits: Array, objective: Objective, layout: Layout, *arrays: Array | None
+    kernel: object,
+    logits: Array,
+    objective: Objective,
+    layout: Layout,
+    *arrays: Array | None,
+    shares: bool,
 ) -> None:
     plain = not (objective.soft or objective.label_smoothing or objective.softcap)
     registers = (1 if plain else 2) * (2 if logits.itemsize == 8 else 1)
     packed = kernel_objective(objective, logits)
-    launch_rows(kernel, layout, objective.real_classes(layout), registers, logits, packed, *arrays)
+    launch_rows(
+        kernel,
+        layout,
+        objective.real_classes(layout),
+        registers,
+        logits,
+        packed,
+        *arrays,
+        shares=shares,
+    )
 
 
 @triton.jit
@@ -63,6 +87,7 @@ def _weighted_gap(mass, top, x):
 @triton.jit
 def cross_entropy_kernel(
     extent,
+    shared,
     logits,
     objective,
     loss,
@@ -85,7 +110,7 @@ def cross_entropy_kernel(
         is_real = columns < extent.real
         inside = counted & is_real
         x, old_top = load_capped(objective, logits + offsets, inside)[0], state[0]
-        state = absorb(state, x)
+        state = absorb(state, x, None)
         if DENSE:
             mass = mass_of(objective, label, columns, offsets, is_real, inside, DTYPE)
             mass = tl.where(inside, mass, 0.0)
@@ -93,8 +118,17 @@ def cross_entropy_kernel(
             gaps = add(gaps, own + _weighted_gap(masses[0], state[0], old_top))
             masses = add(masses, tl.sum(mass, 1, keep_dims=True))
 
-    top, rest = maximum_and_rest(state)
     total_mass, gap = masses[0], gaps[0]
+    if shared is not None:
+        exists &= pieces.publish(extent, shared, partial(state) + (total_mass, gap))  # noqa: RUF005
+        tops, others = pieces.gathered(extent, shared, 0), pieces.gathered(extent, shared, 1)
+        state = merged(tops, others, pieces.gathered(extent, shared, 2), None)
+        if DENSE:
+            each = pieces.gathered(extent, shared, 3)
+            moved = pieces.gathered(extent, shared, 4) + _weighted_gap(each, state[0], tops)
+            total_mass, gap = zero + tl.sum(each), tl.sum(moved)
+
+    top, rest = maximum_and_rest(state)
     if objective.labels is not None and not DENSE:
         here = counted & (label >= 0) & (label < extent.real)
         offset = start + label * extent.inner

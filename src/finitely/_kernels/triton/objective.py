@@ -1,5 +1,6 @@
 """An objective as a kernel sees it, and the check of its labels."""
 
+import functools
 import struct
 from typing import Any, NamedTuple
 
@@ -28,12 +29,14 @@ class KernelObjective(NamedTuple):
     softcap: Any
 
 
-def kernel_objective(objective: Objective, logits: Array) -> KernelObjective:
-    def bits(value: float) -> int:
-        # Triton would round a Python float to float32, and some GPUs take no float64 argument.
-        real, integer = "dq" if logits.itemsize == 8 else "fi"
-        return int(struct.unpack(integer, struct.pack(real, value))[0])
+def as_bits(value: float, logits: Array) -> int:
+    """Triton would round a Python float to float32, and some GPUs take no float64 argument."""
+    real, integer = "dq" if logits.itemsize == 8 else "fi"
+    return int(struct.unpack(integer, struct.pack(real, value))[0])
 
+
+def kernel_objective(objective: Objective, logits: Array) -> KernelObjective:
+    bits = functools.partial(as_bits, logits=logits)
     count, target, soft, weight, ignored, smoothing, softcap, start = objective
     labels, soft_target = (None, target) if soft else (target, None)
     keep, spread = (bits(1 - smoothing), bits(smoothing / count)) if smoothing else (None, None)
@@ -41,11 +44,11 @@ def kernel_objective(objective: Objective, logits: Array) -> KernelObjective:
     return KernelObjective(labels, soft_target, weight, ignored, start, keep, spread, cap)
 
 
-def check_labels(objective: Objective, rows: int) -> None:
+def check_labels(objective: Objective, rows: int, op: str = "cross_entropy") -> None:
     """On a GPU, a bad label is printed and fails an assertion, which the next wait reports."""
     xp = namespace_of(objective.target)
     if xp.on_host(objective.target):
-        host.check_labels(xp, objective)
+        host.check_labels(xp, objective, op)
         return
     launch(
         check_labels_kernel,
@@ -77,7 +80,7 @@ def check_labels_kernel(labels, rows, classes, ignore_index, BLOCK: tl.constexpr
 
 
 @triton.jit
-def _number(bits, DTYPE: tl.constexpr):
+def from_bits(bits, DTYPE: tl.constexpr):
     if tl.float64 == DTYPE:
         return tl.cast(bits, tl.int64).to(tl.float64, bitcast=True)
     else:
@@ -101,7 +104,7 @@ def load_capped(objective, pointers, mask):
     if objective.softcap is None:
         return x, tl.full([], 1, x.dtype)
     else:
-        capped, slope = soft_cap(x, _number(objective.softcap, x.dtype))
+        capped, slope = soft_cap(x, from_bits(objective.softcap, x.dtype))
         return tl.where(mask, capped, -INF), slope
 
 
@@ -113,7 +116,7 @@ def mass_of(objective, label, columns, offsets, is_real, mask, DTYPE: tl.constex
     else:
         mass = load(objective.soft_target + offsets, mask, 0.0)
     if objective.spread is not None:
-        mass = mass * _number(objective.keep, DTYPE) + _number(objective.spread, DTYPE)
+        mass = mass * from_bits(objective.keep, DTYPE) + from_bits(objective.spread, DTYPE)
     if objective.weight is not None:
         mass *= load(objective.weight + objective.class_start + columns, is_real, 0.0)
     return mass

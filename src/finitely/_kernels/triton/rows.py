@@ -20,7 +20,19 @@ def no_columns(zero):
 
 
 @triton.jit
-def absorb(state, x):
+def _root(x, top, scale):
+    """Of exp(x - top). A `scale` that is not None multiplies the difference."""
+    return exp_of(x - top if scale is None else (x - top) * scale, 0.5)
+
+
+@triton.jit
+def relative(x, top):
+    """exp(x - top), and 1 where both are -Inf, as at the masked start of a row."""
+    return tl.where(x == top, 1.0, exp_of(x - top, 1.0))
+
+
+@triton.jit
+def absorb(state, x, scale):
     """The state after one more block. Lanes that hold no class must be -Inf."""
     old_top, others, ties = state
     # A NaN never becomes the maximum, whatever `tl.max` makes of it. It makes `others` NaN.
@@ -28,14 +40,29 @@ def absorb(state, x):
     rises = block_top > old_top
     top = tl.where(rises, block_top, old_top)
 
-    fall = exp_of(old_top - top, 0.5)
+    fall = _root(old_top, top, scale)
     fallen = (others[0] + ties * _BOOST) * fall * fall
     others = tl.where(rises, fallen, others[0]), tl.where(rises, 0.0, others[1])
 
-    tie, root = x == top, exp_of(x - top, 0.5)
+    tie, root = x == top, _root(x, top, scale)
     others = add(others, tl.sum(tl.where(tie, 0.0, root * _BOOST * root), 1, keep_dims=True))
     ties = tl.where(rises, 0.0, ties) + tl.sum(tie.to(x.dtype), 1, keep_dims=True)
     return top, others, ties
+
+
+@triton.jit
+def partial(state):
+    """As three numbers, for `merged`."""
+    return state[0], state[1][0], state[2]
+
+
+@triton.jit
+def merged(tops, others, ties, scale):
+    """The state of a row as scalars, from the `partial` states of its pieces."""
+    top = tl.max(tops)
+    is_top, fall = tops == top, _root(tops, top, scale)
+    total = tl.sum(tl.where(is_top, others, (others + ties * _BOOST) * fall * fall))
+    return top, (total, total * 0.0), tl.sum(tl.where(is_top, ties, 0.0))
 
 
 @triton.jit

@@ -1,26 +1,37 @@
 """softmax and log_softmax, forward and backward.
 
-A second pass walks back along the row, since the end of it is the likeliest to be in the cache.
+A row that fits neither in one program nor in the pieces of `long_softmax.py` is read twice. The
+second pass walks back, since the end of the row is the likeliest to be in the cache.
 """
 
 import triton
 import triton.language as tl
 
 from finitely._kernels.backends import Array, Layout
+from finitely._kernels.triton.long_softmax import long_softmax_backward_kernel, long_softmax_kernel
 from finitely._kernels.triton.numbers import INF, add, exp_of, load, log1p, store, working_type
-from finitely._kernels.triton.rows import absorb, maximum_and_rest, nan_unless_finite, no_columns
-from finitely._kernels.triton.tiles import block_of, launch_rows, own_rows
+from finitely._kernels.triton.rows import (
+    absorb,
+    maximum_and_rest,
+    nan_unless_finite,
+    no_columns,
+    relative,
+)
+from finitely._kernels.triton.tiles import block_of, launch_pieces, launch_rows, own_rows
 
 
 def softmax(x: Array, layout: Layout, log: bool, out: Array) -> None:
-    if layout.classes:
-        registers = 2 if x.itemsize == 8 else 1
+    registers = 2 if x.itemsize == 8 else 1
+    if layout.classes and not launch_pieces(
+        long_softmax_kernel, layout, registers, x, out, LOG=log
+    ):
         launch_rows(softmax_kernel, layout, layout.classes, registers, x, out, LOG=log)
 
 
 def softmax_backward(saved: Array, upstream: Array, layout: Layout, log: bool, out: Array) -> None:
-    if layout.classes:
-        registers, arrays = 4 if saved.itemsize == 8 else 2, (saved, upstream, out)
+    registers, arrays = 4 if saved.itemsize == 8 else 2, (saved, upstream, out)
+    kernel = long_softmax_backward_kernel
+    if layout.classes and not launch_pieces(kernel, layout, registers, *arrays, LOG=log):
         launch_rows(softmax_backward_kernel, layout, layout.classes, registers, *arrays, LOG=log)
 
 
@@ -38,7 +49,9 @@ def softmax_kernel(
     state = no_columns(tl.full([ROWS, 1], 0, working_type(logits.dtype)))
     for block in range(extent.blocks):
         columns, offsets = block_of(extent, start, block, BLOCK)
-        state = absorb(state, load(logits + offsets, exists & (columns < extent.classes), -INF))
+        state = absorb(
+            state, load(logits + offsets, exists & (columns < extent.classes), -INF), None
+        )
 
     top, rest = maximum_and_rest(state)
     normalizer = nan_unless_finite(top, log1p(rest) if LOG else 1.0 / (1.0 + rest))
@@ -48,12 +61,6 @@ def softmax_kernel(
         shifted = load(logits + offsets, inside, -INF) - top
         result = shifted - normalizer if LOG else exp_of(shifted, 1.0) * normalizer
         store(out + offsets, result, inside)
-
-
-@triton.jit
-def _relative(x, top):
-    """exp(x - top), and 1 where both are -Inf, as at the masked start of a row."""
-    return tl.where(x == top, 1.0, exp_of(x - top, 1.0))
 
 
 @triton.jit
@@ -80,11 +87,11 @@ def softmax_backward_kernel(
         terms = load(upstream + offsets, inside, 0.0)
         if FROM_INPUT:
             x, old_top = load(saved + offsets, inside, ABSENT), state[0]
-            state = absorb(state, x)
+            state = absorb(state, x, None)
             if not LOG:
-                fall = _relative(old_top, state[0])
+                fall = relative(old_top, state[0])
                 total = total[0] * fall, total[1] * fall
-                terms *= _relative(x, state[0])
+                terms *= relative(x, state[0])
         elif not LOG:
             terms *= load(saved + offsets, inside, ABSENT)
         total = add(total, tl.sum(terms, 1, keep_dims=True))

@@ -10,13 +10,18 @@ import triton
 import triton.language as tl
 
 from finitely._kernels.backends import Array, Layout
+from finitely._kernels.namespace import namespace_of, working_type
 from finitely._kernels.triton.launching import launch
+from finitely._kernels.triton.pieces import MAX_PIECES, ROOM
 
-# A row up to this long is read once and held in registers. A longer one is read twice.
+# A row up to this long is read once and held in registers. A longer one is cut into
+# pieces, each for a program, if it is contiguous. Its length alone decides how, so that a row gets
+# the same result in any batch.
 WHOLE_ROW = 16384
 # The block of a longer row. A few programs then fit on a multiprocessor, and while one of them
 # reduces a block the others load.
 LONG_BLOCK = 8192
+LEAST_PIECE = 4096
 # Short rows share a program up to this many elements.
 SHARED_TILE = 2048
 # On an inner axis, neighbouring rows are neighbours in memory. This many fill a memory transaction.
@@ -32,7 +37,8 @@ class Extent(NamedTuple):
     classes: Any
     inner: Any
     real: Any
-    blocks: Any
+    blocks: Any  # of one program
+    pieces: Any  # programs that share a row
 
 
 def _power_of_two(least: int) -> int:
@@ -40,10 +46,20 @@ def _power_of_two(least: int) -> int:
 
 
 def launch_rows(
-    kernel: Any, layout: Layout, real: int, registers: int, *arguments: Array, **constants: Any
+    kernel: Any,
+    layout: Layout,
+    real: int,
+    registers: int,
+    *arguments: Array,
+    shares: bool | None = None,
+    **constants: Any,
 ) -> None:
     """`registers`, a power of two, is how many of them an element needs, relative to a softmax in
-    float32. The kernel gets the `Extent`, then `arguments`, of which the first is an array."""
+    float32. The kernel gets the `Extent`, then `arguments`, of which the first is an array.
+
+    Unless `shares` is None, a long row is cut into pieces. If it is true, the kernel's second
+    argument is the buffer in which they share their sums, or None if there is one piece.
+    """
     across = layout.inner >= SIDE_BY_SIDE
     side_by_side = min(_power_of_two(layout.inner), SIDE_BY_SIDE)
     block = _power_of_two(layout.classes)
@@ -56,25 +72,54 @@ def launch_rows(
     programs = layout.outer * -(-layout.inner // rows) if across else -(-layout.rows // rows)
     # Triton makes a constant of an argument that is 1. With one block, the loops over blocks then
     # vanish, and the second pass reuses what the first has loaded.
-    blocks = max(-(-layout.classes // block), 1)
+    blocks = each = max(-(-layout.classes // block), 1)
+    if shares is not None and layout.inner == rows == 1:
+        each = -(-blocks // MAX_PIECES)
+    pieces = -(-blocks // each)
     launch(
         kernel,
-        programs,
+        programs * pieces,
         arguments[0],
-        Extent(layout.rows, layout.classes, layout.inner, real, blocks),
+        Extent(layout.rows, layout.classes, layout.inner, real, each, pieces),
+        *([_shared(layout, arguments[0]) if pieces > 1 else None] if shares else []),
         *arguments,
         ROWS=rows,
         BLOCK=block,
         ACROSS=across,
-        num_warps=min(max(rows * block * registers // 512, 1), MAX_WARPS),
+        num_warps=_warps(rows * block * registers),
         **constants,
     )
+
+
+def launch_pieces(
+    kernel: Any, layout: Layout, registers: int, *arguments: Array, **constants: Any
+) -> bool:
+    """For a kernel that holds a piece of a long row in registers. False if that does not suit."""
+    block = max(_power_of_two(-(-layout.classes // MAX_PIECES)), LEAST_PIECE)
+    if layout.inner > 1 or not block * registers <= WHOLE_ROW < layout.classes * registers:
+        return False
+    pieces, like = -(-layout.classes // block), arguments[0]
+    extent = Extent(layout.rows, layout.classes, 1, layout.classes, 1, pieces)
+    constants |= {"BLOCK": block, "num_warps": _warps(block * registers)}
+    launch(
+        kernel, layout.rows * pieces, like, extent, _shared(layout, like), *arguments, **constants
+    )
+    return True
+
+
+def _warps(registers: int) -> int:
+    return min(max(registers // 512, 1), MAX_WARPS)
+
+
+def _shared(layout: Layout, like: Array) -> Array:
+    xp = namespace_of(like)
+    return xp.full([layout.rows, ROOM], 0, working_type(xp, like), like)
 
 
 @triton.jit
 def own_rows(extent, ROWS: tl.constexpr, ACROSS: tl.constexpr):
     """This program's rows, as columns of ROWS: their numbers, their offsets, and which exist."""
-    program, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, ROWS)[:, None]
+    program, lanes = tl.program_id(0).to(tl.int64) // extent.pieces, tl.arange(0, ROWS)[:, None]
     inner = tl.cast(extent.inner, tl.int64)
     if ACROSS:
         # Without a remainder of the lanes, the compiler can see that they are adjacent in memory.
@@ -88,6 +133,7 @@ def own_rows(extent, ROWS: tl.constexpr, ACROSS: tl.constexpr):
 
 @triton.jit
 def block_of(extent, start, block, BLOCK: tl.constexpr):
-    """The columns of a block, as a row of BLOCK, and the offsets of the tile's elements."""
-    columns = tl.cast(block, tl.int64) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    """The columns of one of this piece's blocks, as a row, and the offsets of the tile."""
+    block = tl.program_id(0).to(tl.int64) % extent.pieces * extent.blocks + block
+    columns = block * BLOCK + tl.arange(0, BLOCK)[None, :]
     return columns, start + columns * extent.inner

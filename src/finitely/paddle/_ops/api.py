@@ -72,6 +72,12 @@ def cross_entropy(logits: Tensor, objective: Objective, axis: int) -> tuple[Tens
     return derivatives.cross_entropy(logits, objective.target, axis, detached)
 
 
+def log_prob_and_entropy(
+    logits: Tensor, objective: Objective, axis: int, scale: float
+) -> tuple[Tensor, Tensor]:
+    return derivatives.log_prob_and_entropy(logits, operators.for_kernels(objective), axis, scale)
+
+
 def _addresses(x: Tensor) -> Any:
     """NumPy only compares addresses, so any device will do."""
     item = np.dtype(f"V{x.element_size()}")

@@ -16,6 +16,7 @@ from paddle.autograd import PyLayer
 from finitely._kernels.backends import Objective
 from finitely._ops import row_ops
 from finitely._ops.arguments import without_axis
+from finitely._ops.entropy import slopes
 from finitely._ops.losses import LossDerivatives
 from finitely._ops.row_ops import RowOp, Saved
 from finitely.paddle import _namespace as xp
@@ -133,6 +134,27 @@ class _TargetGradient(PyLayer):
         return xp.cast(gradient, xp.dtype_name(target))
 
 
+class _LogProbAndEntropy(PyLayer):
+    @staticmethod
+    def forward(
+        ctx: Any, check: SecondBackwardCheck, logits: Tensor, call: _LossCall, scale: float
+    ) -> tuple[Tensor, Tensor]:
+        ctx.options = call.objective, call.axis, scale
+        log_prob, entropy, *ctx.statistics = operators.entropy(logits, *ctx.options)
+        save(ctx, check, logits, call.target)
+        return log_prob, entropy
+
+    @staticmethod
+    def backward(ctx: Any, *upstreams: Tensor) -> Tensor:
+        logits, _ = (saved(ctx, "log_prob_and_entropy", n) for n in range(2))
+        if not paddle.is_grad_enabled():
+            return operators.entropy_backward(logits, *ctx.options, *ctx.statistics, *upstreams)
+        objective, axis, scale = ctx.options
+        terms = zip(slopes(xp, logits, objective, axis, scale, softmax), upstreams, strict=True)
+        first, second = (slope * upstream.unsqueeze(axis) for slope, upstream in terms)
+        return xp.cast(first + second, xp.dtype_name(logits))
+
+
 def _loss_derivatives(
     logits: Tensor, target: Tensor, call: _LossCall
 ) -> tuple[LossDerivatives, Tensor]:
@@ -164,3 +186,14 @@ def cross_entropy(
     else:
         loss, lse, _ = operators.cross_entropy(logits, objective, axis)
     return loss + apply(_TargetGradient, target, call) if needs_gradient(target) else loss, lse
+
+
+def log_prob_and_entropy(
+    logits: Tensor, objective: Objective, axis: int, scale: float
+) -> tuple[Tensor, Tensor]:
+    if needs_gradient(logits):
+        call = _LossCall(objective, axis, logits, objective.target)
+        log_prob, entropy = apply(_LogProbAndEntropy, logits, call, scale)
+    else:
+        log_prob, entropy, *_ = operators.entropy(logits, objective, axis, scale)
+    return log_prob, entropy

@@ -81,3 +81,20 @@ def rows_backward(
             source, objective, layout, statistics, of_loss, of_logsumexp, out
         )
     return _shaped(out, logits.shape)
+
+
+def entropy(logits: Tensor, objective: Objective, axis: int, scale: float) -> list[Tensor]:
+    """Each row's log-probability and entropy, and what their gradient needs."""
+    *outputs, _ = _per_row(logits, axis, 5)
+    with backend_for(logits) as backend:
+        backend.entropy(plain(logits), objective, Layout.of(logits.shape, axis), scale, *outputs)
+    return [_shaped(one, without_axis(logits.shape, axis)) for one in outputs[:2]] + outputs[2:]
+
+
+def entropy_backward(
+    logits: Tensor, objective: Objective, axis: int, scale: float, *arrays: Tensor
+) -> Tensor:
+    out, layout = _like(logits), Layout.of(logits.shape, axis)
+    with backend_for(logits) as backend:
+        backend.entropy_backward(plain(logits), objective, layout, scale, *map(plain, arrays), out)
+    return out

@@ -17,22 +17,22 @@ from finitely.torch import _namespace as xp
 from finitely.torch._ops import operators
 
 
-def _fused() -> bool:
+def is_fused() -> bool:
     return not (torch.is_grad_enabled() or _internals.is_transforming())
 
 
-class _Rule(torch.autograd.Function):
+class Rule(torch.autograd.Function):
     """The derivatives of one operator, in the form that `torch.func` and forward mode need."""
 
     generate_vmap_rule = True
 
 
-def _row_rule(op: RowOp) -> type[_Rule]:
+def _row_rule(op: RowOp) -> type[Rule]:
     def saved_in(ctx: Any) -> Saved:
         array = ctx.saved_tensors[0]
-        return Saved(xp, array, op.saves_result(array.itemsize), ctx.axis, _softmax)
+        return Saved(xp, array, op.saves_result(array.itemsize), ctx.axis, softmax)
 
-    class RowRule(_Rule):
+    class RowRule(Rule):
         @staticmethod
         def forward(x: Tensor, axis: int) -> Any:
             return operators.FORWARD[op.name](x, axis)
@@ -49,7 +49,7 @@ def _row_rule(op: RowOp) -> type[_Rule]:
 
         @staticmethod
         def backward(ctx: Any, upstream: Tensor, *_statistics: Any) -> Any:
-            if _fused():
+            if is_fused():
                 return operators.BACKWARD[op.name](*ctx.saved_tensors, upstream, ctx.axis), None
             return op.vjp(saved_in(ctx), upstream), None
 
@@ -68,10 +68,10 @@ def _loss_derivatives(ctx: Any) -> tuple[LossDerivatives, Tensor]:
     target = target.movedim(axis, last) if soft else target
     objective = Objective(logits.shape[axis], target, soft, weight, *options)
     derivatives = LossDerivatives(xp, logits.movedim(axis, last), objective, last)
-    return derivatives, _softmax(derivatives.capped, last, log=True)
+    return derivatives, softmax(derivatives.capped, last, log=True)
 
 
-class _CrossEntropy(_Rule):
+class _CrossEntropy(Rule):
     @staticmethod
     def forward(
         logits: Tensor,
@@ -98,7 +98,7 @@ class _CrossEntropy(_Rule):
     def backward(ctx: Any, of_loss: Tensor | None, of_lse: Tensor | None, _statistics: Any) -> Any:
         logits, target, weight, statistics = ctx.saved_tensors
         axis, by_logits, by_target = ctx.options[0], None, None
-        if ctx.needs_input_grad[0] and _fused():
+        if ctx.needs_input_grad[0] and is_fused():
             arguments = logits, statistics, of_loss, of_lse, target, weight, *ctx.options
             by_logits = operators.cross_entropy_backward(*arguments)
         elif ctx.needs_input_grad[0]:
@@ -129,10 +129,10 @@ class _CrossEntropy(_Rule):
         return loss, lse, None
 
 
-class _Differentiable:
+class Differentiable:
     """An operator with its rule, applied in the cheapest way that serves the caller."""
 
-    def __init__(self, operator: operators.Operator, rule: type[_Rule]) -> None:
+    def __init__(self, operator: operators.Operator, rule: type[Rule]) -> None:
         torch.library.register_autograd(
             operator.registered,
             rule.backward,
@@ -161,10 +161,10 @@ class _Differentiable:
 
 
 ROW_OPS_BY_NAME = {
-    op.name: _Differentiable(operators.FORWARD[op.name], _row_rule(op)) for op in ROW_OPS
+    op.name: Differentiable(operators.FORWARD[op.name], _row_rule(op)) for op in ROW_OPS
 }
-cross_entropy = _Differentiable(operators.cross_entropy, _CrossEntropy)
+cross_entropy = Differentiable(operators.cross_entropy, _CrossEntropy)
 
 
-def _softmax(x: Tensor, axis: int, log: bool) -> Any:
+def softmax(x: Tensor, axis: int, log: bool) -> Any:
     return ROW_OPS_BY_NAME["log_softmax" if log else "softmax"](x, axis)

@@ -81,7 +81,7 @@ def _like(x: Tensor) -> Tensor:
     return buffers.empty(x, tuple(x.shape), x.dtype)
 
 
-def _contiguous(x: Tensor, room: Tensor | None = None) -> Tensor:
+def contiguous(x: Tensor, room: Tensor | None = None) -> Tensor:
     """`x`, or a copy of it. The copy goes into `room`, if that is given."""
     return x if x.is_contiguous() else (_like(x) if room is None else room).copy_(x)
 
@@ -93,7 +93,7 @@ def _row_outputs(op: RowOp, x: Tensor, axis: int, empty: _Empty) -> Any:
 def _row_forward(op: RowOp, x: Tensor, axis: int) -> Any:
     result = _row_outputs(op, x, axis, buffers.empty)
     outputs = result if op.reduces else (result,)
-    op.forward(backend_for(x), _contiguous(x), Layout.of(x.shape, axis), *outputs)
+    op.forward(backend_for(x), contiguous(x), Layout.of(x.shape, axis), *outputs)
     return result
 
 
@@ -101,7 +101,7 @@ def _row_into(op: RowOp, x: Tensor, axis: int, out: Tensor) -> None:
     if _overlap(x, out):
         raise overlap_error(op.name, out.data_ptr() - x.data_ptr())
     if out.is_contiguous():
-        op.forward(backend_for(x), _contiguous(x), Layout.of(x.shape, axis), out)
+        op.forward(backend_for(x), contiguous(x), Layout.of(x.shape, axis), out)
         torch.autograd.graph.increment_version(out)
     else:
         out.copy_(_row_forward(op, x, axis))
@@ -121,8 +121,8 @@ def _overlap(a: Tensor, b: Tensor) -> bool:
 def _row_backward(op: RowOp, saved: Tensor, *arguments: Any) -> Tensor:
     *arrays, axis = arguments
     out, layout = _like(saved), Layout.of(saved.shape, axis)
-    source = _contiguous(saved, out if op.reduces else None)
-    op.backward(backend_for(saved), source, layout, *map(_contiguous, arrays), out)
+    source = contiguous(saved, out if op.reduces else None)
+    op.backward(backend_for(saved), source, layout, *map(contiguous, arrays), out)
     return out
 
 
@@ -132,7 +132,7 @@ def _per_row(x: Tensor, axis: int, count: int, empty: _Empty) -> tuple[Tensor, .
     return *[empty(x, rows, dtype) for _ in range(count)], empty(x, (STATISTICS, *rows), dtype)
 
 
-def _fake_empty(like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+def fake_empty(like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     return like.new_empty(shape, dtype=dtype)
 
 
@@ -145,7 +145,7 @@ def objective_of(
 ) -> Objective:
     """From the arguments that `OBJECTIVE` lists."""
     weight = None if weight is None else weight.contiguous()
-    return Objective(class_count, _contiguous(target), target.is_floating_point(), weight, *options)
+    return Objective(class_count, contiguous(target), target.is_floating_point(), weight, *options)
 
 
 def _cross_entropy(
@@ -153,7 +153,7 @@ def _cross_entropy(
 ) -> tuple[Tensor, ...]:
     outputs, layout = _per_row(logits, axis, 2, buffers.empty), Layout.of(logits.shape, axis)
     objective = objective_of(layout.classes, target, weight, axis, *options)
-    backend_for(logits).cross_entropy(_contiguous(logits), objective, layout, *outputs)
+    backend_for(logits).cross_entropy(contiguous(logits), objective, layout, *outputs)
     return outputs
 
 
@@ -162,7 +162,7 @@ def rows_backward(
 ) -> Tensor:
     """The gradient is the only large allocation: strided logits are copied into it first."""
     out = _like(logits)
-    source = _contiguous(logits, out)
+    source = contiguous(logits, out)
     of_loss, of_logsumexp = (None if u is None else u.contiguous() for u in upstreams)
     layout, statistics = Layout.of(logits.shape, axis), statistics.contiguous()
     backend = backend_for(logits)
@@ -180,12 +180,12 @@ def _cross_entropy_backward(
     return rows_backward(logits, objective, axis, statistics, of_loss, of_lse)
 
 
-def _batch_first(info: Any, tensor: Tensor, dim: int | None) -> Tensor:
+def batch_first(info: Any, tensor: Tensor, dim: int | None) -> Tensor:
     return tensor.expand(info.batch_size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
 
 
 def _row_vmap(op: RowOp, info: Any, dims: Any, x: Tensor, axis: int) -> Any:
-    x = _batch_first(info, x, dims[0])
+    x = batch_first(info, x, dims[0])
     result = FORWARD[op.name].registered(x if x.dim() > 1 else x[:, None], axis + 1)
     return (result, (0, 1)) if op.reduces else (result.view(x.shape), 0)
 
@@ -193,7 +193,7 @@ def _row_vmap(op: RowOp, info: Any, dims: Any, x: Tensor, axis: int) -> Any:
 def _cross_entropy_vmap(
     info: Any, dims: Any, logits: Tensor, target: Tensor, weight: Any, axis: int, *options: Any
 ) -> Any:
-    logits, target = _batch_first(info, logits, dims[0]), _batch_first(info, target, dims[1])
+    logits, target = batch_first(info, logits, dims[0]), batch_first(info, target, dims[1])
     if dims[2] is None:
         return cross_entropy.registered(logits, target, weight, axis + 1, *options), (0, 0, 1)
     samples = zip(logits, target, weight.unbind(dims[2]), strict=True)
@@ -214,7 +214,7 @@ def _define_row_op(op: RowOp) -> None:
     FORWARD[name] = define(
         f"{name}(Tensor x, int axis) -> {results}",
         functools.partial(_row_forward, op),
-        lambda x, axis: _row_outputs(op, x, axis, _fake_empty),
+        lambda x, axis: _row_outputs(op, x, axis, fake_empty),
         functools.partial(_row_vmap, op),
     )
     BACKWARD[name] = define(
@@ -235,7 +235,7 @@ cross_entropy = define(
     f"cross_entropy(Tensor logits, {OBJECTIVE}) "
     "-> (Tensor loss, Tensor logsumexp, Tensor statistics)",
     _cross_entropy,
-    lambda logits, target, weight, axis, *_: _per_row(logits, axis, 2, _fake_empty),
+    lambda logits, target, weight, axis, *_: _per_row(logits, axis, 2, fake_empty),
     _cross_entropy_vmap,
 )
 cross_entropy_backward = define(
