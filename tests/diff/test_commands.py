@@ -2,6 +2,8 @@
 
 import json
 import shlex
+import subprocess
+import sys
 
 import pytest
 
@@ -24,6 +26,8 @@ TRAIN = """
         x = torch.randn(8, 16) + rank
         if step == 2 and "kill" in sys.argv:
             os.kill(os.getpid(), signal.SIGKILL)
+        if step == 3 and "crash" in sys.argv:
+            raise RuntimeError
         if step == 2 and "nan" in sys.argv:
             x = x.log()
         if step == 2 and f"rank={rank}" in sys.argv:
@@ -73,6 +77,13 @@ def test_a_killed_run_opens_up_to_there(tmp_path):
     assert finitely.diff(tmp_path / "a", tmp_path / "b").checked.steps == 2
 
 
+def test_a_run_that_crashed_says_so(tmp_path):
+    record("a", "crash", folder=tmp_path), record("b", "crash", folder=tmp_path)
+    run = diff("a", "b", folder=tmp_path)
+    assert run.code == 4 and "In b: The run ended with RuntimeError." in run.out
+    assert "finitely diff" in forked("finitely", "show", "a", folder=tmp_path).err
+
+
 def test_a_run_that_a_nan_has_stopped(tmp_path):
     record("a", folder=tmp_path)
     assert record("b", "nan", folder=tmp_path).code == 3
@@ -117,3 +128,25 @@ def test_a_wrong_call(command, code, message, tmp_path):
     script = write(tmp_path, TRAIN)
     run = forked("finitely", *command.split(), folder=tmp_path)
     assert run.code == code and message in run.err and script.exists()
+
+
+@pytest.mark.parametrize("setting", ["record=Path('a')", "precision=True"])
+def test_a_thread_that_starts_while_torch_is_imported_imports_nothing(setting, tmp_path):
+    """It would deadlock with the importing thread. Under torchrun each rank starts one."""
+    program = f"""
+        import sys
+        from pathlib import Path
+        from finitely._guard.run import GuardedRun
+        from finitely._guard.settings import Settings
+
+        class Run(GuardedRun):
+            def attached(self):
+                global early
+                early = set(sys.modules)
+
+        with Run(Settings("warn", {setting})):
+            import torch
+            print([name for name in set(sys.modules) - early if "finitely.torch" in name])
+    """
+    command = [sys.executable, write(tmp_path, program)]
+    assert subprocess.check_output(command, cwd=tmp_path, text=True) == "[]\n"

@@ -1,5 +1,9 @@
 """What `finitely.diff` says of two runs that were recorded in this process."""
 
+import ctypes
+import math
+import pickle
+
 import numpy as np
 import pytest
 import torch
@@ -244,5 +248,119 @@ def test_unusual_tensors_are_recorded_without_a_fault(tmp_path):
             spectrum = torch.fft.fft(x.reshape(8, 6).T).conj() * 2
         others = x.to_sparse() * 2, x[:0] + 1, x.to("meta").exp(), x.to(torch.float8_e4m3fn)
         return spectrum.tolist(), buffer.tolist(), x.expand(2, 6, 8).byte().tolist(), others
+
+    assert compared(program, tmp_path).verdict == "identical"
+
+
+@pytest.mark.parametrize("fault", ["frozen", "no step"])
+def test_a_weight_that_one_run_does_not_train_shows_in_a_single_step(fault, tmp_path):
+    def program(is_b):
+        model = mlp()
+        model[0].requires_grad_(not (is_b and fault == "frozen"))
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        model(torch.randn(24, 16)).square().mean().backward()
+        if not (is_b and fault == "no step"):
+            optimizer.step()
+
+    origin = finding_of(program, tmp_path).origin
+    assert origin.cause == "weights-not-updated"
+    frozen = "0.weight gets a gradient in a, and none in b."
+    assert origin.reason == (frozen if fault == "frozen" else "Only a updates 0.weight.")
+
+
+def test_a_nan_does_not_agree_with_a_one(tmp_path):
+    def program(is_b):
+        loss = mlp()(torch.randn(8, 16)).square().mean()
+        (loss * torch.tensor(-1.0).sqrt() if is_b else loss).backward()
+
+    with pytest.warns(RuntimeWarning, match="sqrt"):
+        assert finding_of(program, tmp_path).origin.cause == "code"
+
+
+def test_a_conjugate_is_another_value(tmp_path):
+    def program(is_b):
+        z = torch.fft.fft(torch.randn(8, 32))
+        return (z.conj() if is_b else z).tolist()
+
+    assert "only b runs conj" in finding_of(program, tmp_path).origin.reason
+
+
+def test_a_test_that_comes_out_otherwise_is_an_output(tmp_path):
+    def program(is_b):
+        x = torch.randn(100)
+        return bool((x > 10 * is_b).any()), x.sum().item()
+
+    assert finding_of(program, tmp_path).origin.cause == "arguments"
+
+
+def test_an_output_of_another_shape_is_not_identical(tmp_path):
+    result = compared(lambda is_b: torch.randn(8, 10).view(-1, 10 - 2 * is_b).tolist(), tmp_path)
+    assert result.verdict == "rounding"
+    assert "has the shape [8, 10] in a and [10, 8] in b" in result.notes[0]
+
+
+def fewer_batches(y, is_b):
+    return [row.mean().item() for row in y[: 8 - 6 * is_b]]
+
+
+def other_shapes(y, is_b):
+    return y.mean(int(is_b)).tolist(), y.sum().item()
+
+
+def pickled(y, is_b):
+    return pickle.dumps(y * (1 + is_b)), y.sum().item()
+
+
+def huge_or_infinite(y, is_b):
+    return y.masked_fill(y < 0, -math.inf if is_b else -1e10).mean().item()
+
+
+@pytest.mark.parametrize(
+    ("use", "gap"),
+    [
+        (fewer_batches, "a ends in outputs that could not be paired"),
+        (other_shapes, "Both runs have outputs that could not be paired"),
+        (pickled, "it was not seen where they go"),
+        (huge_or_infinite, "infinite or huge"),
+    ],
+)
+def test_a_difference_that_cannot_be_judged_is_not_called_rounding(use, gap, tmp_path):
+    result = compared(lambda is_b: use(torch.randn(8, 40).tanh(), is_b), tmp_path)
+    assert result.verdict == "incomplete"
+    assert gap in " ".join(result.checked.not_seen)
+
+
+def test_greedy_and_beam_search_are_not_a_near_tie(tmp_path):
+    import transformers
+
+    def program(is_b):
+        sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 4}
+        config = transformers.LlamaConfig(
+            vocab_size=200, num_hidden_layers=2, initializer_range=0.2, **sizes
+        )
+        model, prompt = transformers.LlamaForCausalLM(config).eval(), torch.randint(3, 200, (2, 6))
+        options = {"max_new_tokens": 6, "pad_token_id": 0, "num_beams": 1 + 2 * is_b}
+        return model.generate(prompt, **options).tolist()
+
+    assert compared(program, tmp_path).verdict in ("differs", "incomplete")
+
+
+def test_recording_nothing_warns(tmp_path):
+    with (
+        pytest.warns(UserWarning, match="No op was recorded") as caught,
+        finitely.record(tmp_path / "a", modules=["none"]),
+    ):
+        mlp()(torch.randn(2, 16))
+    assert caught[0].filename == __file__
+
+
+def test_the_unwritten_part_of_a_buffer_is_not_compared(tmp_path):
+    import torch.distributed.fsdp
+
+    def program(is_b):
+        buffer = torch.empty(64)
+        ctypes.memset(buffer.data_ptr(), 1 + is_b, buffer.nbytes)
+        own, _ = torch.ops.fsdp.all_gather_copy_in([torch.randn(32)], buffer, [32], 32, 0)
+        return own.exp().tolist()
 
     assert compared(program, tmp_path).verdict == "identical"

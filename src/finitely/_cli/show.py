@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -20,10 +21,13 @@ def show(
     ] = None,
 ) -> int:
     """Print a stored report, or turn it into a page."""
+    from finitely._diff.files import is_a_record
     from finitely._report import stored, text
 
     if report is not None and not stored.is_page(report):
         raise typer.TyperException(f"--report writes a page here; name it {report.stem}.html")
+    if os.access(file, os.R_OK) and is_a_record(file):
+        raise typer.TyperException(f"{file} is a record; compare two of them by `finitely diff`")
     try:
         loaded = stored.load(file)
         shown = text.document(loaded)

@@ -26,11 +26,11 @@ def record(
     glob patterns. It is also a guard, which warns of a harmful NaN and goes on.
     """
     from finitely._diff.files import prepare
-    from finitely._guard.run import GuardedRun
+    from finitely._diff.run import RecordedRun
     from finitely._guard.settings import Settings
 
     settings = Settings("warn", steps=steps, modules=modules)
-    return Guard(GuardedRun(replace(settings, record=prepare(Path(path)))))
+    return Guard(RecordedRun(replace(settings, record=prepare(Path(path)))))
 
 
 def diff(a: str | os.PathLike[str], b: str | os.PathLike[str]) -> Diff:

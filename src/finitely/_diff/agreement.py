@@ -59,7 +59,7 @@ def summary(judge: Judge, verdict: str, count: int) -> Iterator[str]:
     else:
         yield f"{lead}." if error is None else f"{lead}: the paired outputs are equal."
     # Not a pair that was a mistake, nor one that has equal values in another type or order.
-    real = {*judge.brought, *(jump.pair.b for jump in judge.jumps if jump.has_lasted)}
+    real = {*judge.brought, *(jump.pair.b for jump in judge.jumps if jump.is_real)}
     pairs = (pair for pair in judge.measured.values() if pair.b in real)
     if first := next((pair for pair in pairs if pair.distance and pair.rearranged is None), None):
         yield from _first_bit(judge, first)
@@ -89,16 +89,29 @@ def notes(judge: Judge) -> Iterator[str]:
             f"A choice flips on a near tie, which is rounding: first in "
             f"{_at(judge, judge.flips[0])}, and in {count} in all."
         )
+    yield from islice(of_shapes(judge), _MAX_NOTES)
     yield from _of_growth(judge)
     yield from _of_drift(judge)
     yield from islice(_of_arguments(judge), _MAX_NOTES)
-    real = (
-        jump for jump in judge.jumps if jump.is_same_call or jump.has_lasted or not jump.is_healed
-    )
-    faded = {_at(judge, jump.pair): jump.pair for jump in real}
+    is_all_seen = not any(judge.dead_ends())
+    faded = {_at(judge, j.pair): j.pair for j in judge.jumps if j.is_real and is_all_seen}
     large = ((at, p) for at, p in faded.items() if judge.b.sizes[p.b] >= FEW)
     for place, pair in islice(large, _MAX_NOTES):
         yield f"The results of {place} differ by {words.error(pair.distance)}. {_UNSHOWN}"
+
+
+def of_shapes(judge: Judge) -> Iterator[str]:
+    a, b = judge.a, judge.b
+    for pair in judge.outputs:
+        theirs, ours = (
+            [length for length in value.shape if length != 1]
+            for value in (a.values[pair.a], b.values[pair.b])
+        )
+        if theirs != ours and not (value := b.values[pair.b]).call.name:
+            shapes = (
+                f"{list(a.values[pair.a].shape)} in {a.name} and {list(value.shape)} in {b.name}"
+            )
+            yield f"The output at {place_of(value)} has the shape {shapes}."
 
 
 def _of_growth(judge: Judge) -> Iterator[str]:

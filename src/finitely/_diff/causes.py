@@ -22,8 +22,9 @@ ADVICE = {
     "weights": "Load the same checkpoint in both runs, strictly, and look at the missing keys.",
     "weights-not-updated": "Look for a frozen or detached weight, or one that no optimizer has.",
     "inputs": "Give both runs the same data, in the same order.",
-    "random-numbers": "Seed both runs alike, and draw the same numbers in the same order. Each "
-    "device and dtype has a stream of its own, so draw on the CPU in float32 and then convert.",
+    "random-numbers": "Call `.eval()` in both runs or in neither, seed them alike, and draw in the "
+    "same order. Each device and dtype has a stream of its own, so draw on the CPU in float32 "
+    "and then convert.",
     "kernel": "Run this op alone on the same operands, with float64 on the CPU as the judge.",
     "rounding": "Keep this op and its operands in float32. `finitely run --precision` says more.",
     "state": "Save and load all of the optimizer's state along with the weights.",
@@ -138,17 +139,14 @@ def _missing_update(judge: Judge, jump: Jump, parting: Parting) -> Cause | None:
     one, other, partners = (a, b, judge.pairs.in_b) if theirs else (b, a, judge.pairs.in_a)
     index = (theirs or ours)[0]
     name, step = one.values[index].call.name, one.values[index].step
-    reason = f"Only {one.name} updates {name}."
     marks = [
         n
         for n, value in enumerate(one.values[:index])
         if (value.call.kind, value.call.name, value.step) == (GRADIENT, name, step)
     ]
     if marks and partners[marks[-1]] == NONE:
-        index, reason = (
-            marks[-1],
-            f"{name} gets a gradient in {one.name}, and none in {other.name}.",
-        )
+        index = marks[-1]
+    reason = sentences.of_training(one.values[index], one, other)
     x, y = (index, parting.ends[1]) if theirs else (parting.ends[0], index)
     return Cause("weights-not-updated", x, y, reason, is_origin_in_a=bool(theirs))
 

@@ -34,9 +34,11 @@ def measured(pairs: Pairs) -> Iterator[Pair]:
         x = a.sketches[[a.sketch_of[other] for other, _ in some]]
         y = b.sketches[[b.sketch_of[own] for _, own in some]]
         scale = np.maximum(sketches.norm(x["sums"]), sketches.norm(y["sums"]))
+        # In the sums a NaN is ±1, which the other run may well have there.
+        of_nans = np.sqrt(abs(x["nans"].astype(float) - y["nans"]) / [b.sizes[n] for _, n in some])
         columns = (
-            sketches.distance(x["sums"], y["sums"]),
-            sketches.errors(x, y),
+            np.maximum(sketches.distance(x["sums"], y["sums"]), of_nans),
+            np.maximum(sketches.errors(x, y), of_nans),
             # The sums of two back ends differ by rounding. The other fields do not.
             (x["hash"] == y["hash"]) & (x["measures"][:, 2:] == y["measures"][:, 2:]).all(axis=1),
             sketches.distance_in_any_order(x["measures"], y["measures"], scale),

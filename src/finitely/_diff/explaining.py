@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from finitely._diff import causes, sentences, stretches
+from finitely._diff.frozen import Frozen
 from finitely._diff.graph import Graph, is_float
 from finitely._diff.judge import Judge
 from finitely._diff.jumps import Jump
@@ -29,25 +30,8 @@ def explain(judge: Judge, jump: Jump) -> Finding:
     cause = causes.find(judge, jump, parting)
     graph, index = (a, cause.a) if cause.is_origin_in_a else (b, cause.b)
     value = graph.values[index]
-    context, place = value.context, value.context.place
     measured = sentences.of_jump(judge, jump, parting)
-    origin = Origin(
-        place.file,
-        place.line,
-        context.forward_op or value.call.op,
-        "input" if value.call.kind == INPUT else context.phase,
-        context.module,
-        value.step,
-        graph.status.rank,
-        place.source,
-        context.model,
-        context.inner,
-        nature="differs",
-        values=value.dtype,
-        cause=cause.name,
-        reason=f"{cause.reason.strip()} {measured}",
-        stack=context.stack,
-    )
+    origin = _origin(graph, value, cause.name, f"{cause.reason.strip()} {measured}")
     counts_steps = a.status.counts_steps or b.status.counts_steps
     summary = sentences.headline(jump.agreed, value, counts_steps)
     chain = [
@@ -70,6 +54,46 @@ def explain(judge: Judge, jump: Jump) -> Finding:
             *_sides(a, parting.a.own if cause.shows_stretches else [], cause.a),
             *_sides(b, parting.b.own if cause.shows_stretches else [], cause.b),
         ],
+    )
+
+
+def explain_frozen(judge: Judge, frozen: Frozen) -> Finding:
+    a, b, weight, cause = judge.a, judge.b, frozen.weight, "weights-not-updated"
+    one, other = (a, b) if frozen.is_trained_in_a else (b, a)
+    value, counts_steps = one.values[frozen.output], one.status.counts_steps
+    origin = _origin(one, value, cause, sentences.of_training(value, one, other))
+    in_order = (p.a if one is a else p.b for p in judge.measured.values() if b.is_result(p.b))
+    summary = sentences.headline(sum(n < frozen.output for n in in_order), value, counts_steps)
+    end = _link("parted", value, f"only in {one.name}")
+    ends = (frozen.output, weight.b) if one is a else (weight.a, frozen.output)
+    return Finding(
+        origin,
+        Harm("diff", summary, end.op, end.file, end.line, end.step, end.detail),
+        [_link("agreed", b.values[weight.b], ""), end],
+        fix=Fix(causes.ADVICE[cause]),
+        counts_steps=counts_steps,
+        sides=[*_sides(a, [], ends[0]), *_sides(b, [], ends[1])],
+    )
+
+
+def _origin(graph: Graph, value: Value, cause: str, reason: str) -> Origin:
+    context, place = value.context, value.context.place
+    return Origin(
+        place.file,
+        place.line,
+        context.forward_op or value.call.op,
+        "input" if value.call.kind == INPUT else context.phase,
+        context.module,
+        value.step,
+        graph.status.rank,
+        place.source,
+        context.model,
+        context.inner,
+        nature="differs",
+        values=value.dtype,
+        cause=cause,
+        reason=reason,
+        stack=context.stack,
     )
 
 

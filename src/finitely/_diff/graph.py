@@ -18,6 +18,7 @@ from finitely._diff.values import (
     KEPT,
     MARKS,
     NO_SKETCH,
+    OP,
     READ,
     RETURNED,
     UPDATE,
@@ -117,6 +118,17 @@ class Graph:
     def is_used(self, mark: int) -> bool:
         """Whether an op has computed with what was marked."""
         return self.values[mark].sources[0] in self._used
+
+    @cached_property
+    def _judged(self) -> set[int]:
+        return self.all_before(self.outputs, range(len(self.values)))
+
+    def is_dead_end(self, index: int) -> bool:
+        """Whether it is a result of the script's own, and neither an op nor an output has it."""
+        call, context = self.values[index].call, self.values[index].context
+        is_own = context.phase == "forward" and not (context.model or context.inner)
+        is_result = call.kind == OP and not call.position and self.sizes[index] >= FEW
+        return is_own and is_result and index not in self._used and index not in self._judged
 
     @cached_property
     def is_constant(self) -> list[bool]:

@@ -42,9 +42,7 @@ class Judge:
     def __init__(self, pairs: Pairs) -> None:
         self.pairs, self.a, self.b = pairs, pairs.a, pairs.b
         self.measured: dict[int, Pair] = {}  # by b
-        self.brought: dict[
-            int, float
-        ] = {}  # to each pair that agrees, and that no jump has reached
+        self.brought: dict[int, float] = {}  # to each pair that no jump has reached
         self.flips: list[Pair] = []
         self.jumps: list[Jump] = []
         self.outputs: list[Pair] = []  # that were compared
@@ -76,6 +74,14 @@ class Judge:
         if found := earliest(*(jump for jump in self.jumps if jump.output)):
             return found
         return earliest(*self._reaching_unpaired_outputs(), *self._drowned())
+
+    def dead_ends(self) -> Iterator[Pair]:
+        """Results that differ, and that nothing recorded uses. They may have been saved or kept."""
+        for pair in self.measured.values():
+            state = self._states[B][pair.b]
+            differs = state.jump and not (state.is_hidden or state.jump.is_slight)
+            if differs and self.a.is_dead_end(pair.a) and self.b.is_dead_end(pair.b):
+                yield pair
 
     def _reaching_unpaired_outputs(self) -> Iterator[Jump]:
         """Outputs that have no pair, as when their shapes differ, cannot heal a jump."""
@@ -175,11 +181,17 @@ class Judge:
             return State(min(error, usual, most, expected.likely if is_few else most), jump)
         value = self.b.values[pair.b]
         if error and (expected.is_discrete or not is_float(value)):
-            self.flips += [pair] * (value.call.kind not in MARKS)
+            if value.call.kind not in MARKS and (self.flips or self._chooses_among_pairs(pair)):
+                self.flips.append(pair)
             if not is_float(value) and value.dtype != "bool":
                 return State(1.0, jump)  # as an index, it may lead anywhere
         hidden = min(expected.safe, expected.brought) if is_few else _FADE * expected.brought
         return State(max(error, hidden if is_few else min(hidden, 30 * error)), jump)
+
+    def _chooses_among_pairs(self, pair: Pair) -> bool:
+        """Only then is it known that the tie was near."""
+        operands = self.b.operands(pair.b)
+        return any(is_float(self.b.values[n]) and n in self.measured for n in operands)
 
     def _limit_of_healing(self, pair: Pair, expected: Expected, jump: Jump) -> float:
         limit = HEALED * expected.likely + expected.kink

@@ -35,6 +35,10 @@ class Jump:
         """A wrong pairing does not."""
         return len(self.shown) >= 5
 
+    @property
+    def is_real(self) -> bool:
+        return self.is_same_call or self.has_lasted or not self.is_healed
+
 
 def earliest(*jumps: Jump | None) -> Jump | None:
     return min(filter(None, jumps), key=lambda jump: (jump.is_slight, jump.pair.b), default=None)

@@ -34,6 +34,7 @@ class Storage:
     name: str = ""  # if it is a weight's
     is_changed: bool = True  # since it was last used as a weight
     unused: Callable[[], Tensor | None] | None = None  # a result that nothing has read
+    base: Callable[[], Tensor | None] | None = None  # what its first view was taken of
     reference: object = None
 
 
@@ -97,14 +98,15 @@ class Memory:
         return number
 
     def view(self, tensor: Tensor, base: Tensor, action: Action, at: OpContext) -> None:
-        """`tensor` is a view of `base`. It gets a sketch only if it is a part of that."""
+        """`tensor` is a view of `base`. It gets a sketch only if it has other values than that."""
         storage, region = self.find(tensor)
         old = self._framework.region(base)
-        view = _view_of(region)
+        view, storage.base = _view_of(region), storage.base or self._framework.weakly(base)
         if view == _view_of(old):
             return
         held, size = self.read(base, at, sketch=False), math.prod(region.shape)
         is_part = size < math.prod(old.shape) or region.itemsize != old.itemsize
+        is_part |= region.is_flipped != old.is_flipped
         is_of_a_file = _is_bytes(old) and region.itemsize == 1
         sketch = is_part and not (storage.has_garbage or is_of_a_file)
         if size == math.prod(old.shape) and _axes(region) == _axes(old):
@@ -135,12 +137,12 @@ def _is_bytes(region: Region) -> bool:
 
 
 def _view_of(region: Region) -> object:
-    return region.offset, region.shape, region.strides, region.itemsize
+    return region.offset, region.shape, region.strides, region.itemsize, region.is_flipped
 
 
 def _axes(region: Region) -> list[int]:
     """The lengths and strides, with axes merged where possible. A reshape keeps them."""
-    axes = [region.offset, 1, 0]
+    axes = [region.is_flipped, region.offset, 1, 0]
     for length, stride in zip(region.shape, region.strides, strict=True):
         if length == 1:
             continue

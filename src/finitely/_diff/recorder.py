@@ -40,7 +40,8 @@ class Recorder(Listener):
         self._new_journal = functools.partial(Journal, session, path, name, flatten)
         self._sees_frees = sees_frees
         self._inherited: list[object] = []  # from before a fork; freeing it may call the device
-        self._ending: str | None = None  # once the run has ended; empty if it did so normally
+        self._has_ended = False  # until its guard is entered again
+        self._failure = ""  # how the run was cut short
         self._begin_a_file()
 
     def _begin_a_file(self) -> None:
@@ -93,19 +94,22 @@ class Recorder(Listener):
 
         `is_partial` says that the op writes only some elements of its target.
         """
-        numbers, (at, sources) = [], started
+        numbers, (at, sources), key = [], started, self._framework.key
         for position, output in enumerate(outputs):
             own = action._replace(position=position) if position else action
             for part in self.parts(output):
-                if position < fresh:
+                # An op may fill a part of an empty buffer and return it, as one of FSDP's does.
+                old = self.memory.storages.get(key(part)) if self._sees_frees else None
+                is_buffer = position < fresh and old is not None and old.has_garbage
+                if position < fresh and not is_buffer:
                     self.memory.forget(part)
                 is_result = results is None or position < results or position >= fresh
-                is_owed = is_partial and (
+                is_owed = (is_partial or is_buffer) and (
                     _size(part) > MAX_INDEXED or self.memory.find(part)[0].has_garbage
                 )
                 sketch = is_result and not is_owed
                 numbers.append(self.memory.write(part, own, at, sources, sketch, is_owed))
-                storage = self.memory.storages[self._framework.key(part)]
+                storage = self.memory.storages[key(part)]
                 storage.has_garbage |= not is_result
                 if not position and at.scope is None and at.phase == "forward":
                     storage.unused = self._framework.weakly(part)
@@ -150,6 +154,8 @@ class Recorder(Listener):
         at = self.context(way)
         # A library reads integers to steer itself, and the framework reads floats too.
         is_users, is_of_library = at.site.inner is None, not at.site.user or at.site.library_place()
+        if way == "bool" and not is_users:
+            return
         floats = list(filter(self._framework.is_float, self.parts(nest))) if is_of_library else []
         self._mark_all(Action(values.READ, way), at, nest if is_users or way == "save" else floats)
         if way == "numpy":  # the array may write to them
@@ -210,7 +216,7 @@ class Recorder(Listener):
         if self._session.checker.counter.step.number or self.memory.storages:
             self.memory.has_gaps = True
         self.memory.storages.clear()
-        self._ending = None if self._session.live else self._ending
+        self._has_ended &= not self._session.live
 
     def backward_ended(self, leaves: Callable[[], list[Tensor]]) -> None:
         if not self.is_on:
@@ -234,7 +240,7 @@ class Recorder(Listener):
             self.journal.write()
 
     def finish(self, error: BaseException | None) -> None:
-        if not self.is_on or self._ending is not None:
+        if not self.is_on or self._has_ended:
             return
         at = self.context("end")
         for key, storage in list(self.memory.storages.items()):
@@ -245,13 +251,15 @@ class Recorder(Listener):
                 tensor = storage.unused()
                 if tensor is not None and self._framework.bytes_kept_by(tensor):  # no parameter
                     self._mark(Action(values.KEPT, "end"), made_at, tensor)
-        self._ending = "" if error is None else f"The run ended with {type(error).__name__}."
-        self.journal.write(self._ending)
+        self._end("" if error is None else f"The run ended with {type(error).__name__}.")
 
     def stopped(self) -> None:
-        if self.is_on and self._ending is None:
-            self._ending = "The run was stopped before its end."
-            self.journal.write(self._ending)
+        if self.is_on and not self._has_ended:
+            self._end("The run was stopped before its end.")
+
+    def _end(self, failure: str) -> None:
+        self._has_ended, self._failure = True, self._failure or failure
+        self.journal.write(self._failure)
 
     def forked(self) -> None:
         """The child begins a file of its own."""

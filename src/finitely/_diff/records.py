@@ -89,6 +89,10 @@ def _merged(outcomes: dict[int, Outcome], gaps: Checked, subject: str) -> Report
         ranks = words.listed(list(map(str, finding.ranks)), 8)
         summary = f"{finding.harm.summary}, on rank{'s' * (len(finding.ranks) > 1)} {ranks}"
         finding.harm = replace(finding.harm, summary=summary)
+    elif comparison.verdict == "identical" and len(outcomes) > 1:
+        notes = [
+            f"That is rank {first}. Each of the {len(outcomes)} ranks is identical to its peer."
+        ]
     elif finding is None and len(outcomes) > 1:
         notes = [f"Of {len(outcomes)} ranks, this is rank {first}, which differs most.", *notes]
     if finding is None and not gaps.complete and comparison.verdict != "incomplete":

@@ -158,6 +158,13 @@ def of_writes(a: Graph, x: int, b: Graph, y: int, source: int = 0) -> str:
     return f"It was last written {theirs}, and {ours}."
 
 
+def of_training(value: Value, one: Graph, other: Graph) -> str:
+    """`value` is a gradient or an update that only `one` has."""
+    if value.call.kind == GRADIENT:
+        return f"{value.call.name} gets a gradient in {one.name}, and none in {other.name}."
+    return f"Only {one.name} updates {value.call.name}."
+
+
 def of_output(graph: Graph, pair: Pair) -> str:
     call = graph.values[pair.b].call
     what = _OUTPUTS[call.kind].format(call.name or "a leaf")

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from finitely._diff import agreement, coverage
+from finitely._diff import agreement, coverage, frozen
 from finitely._diff.distances import Pair
-from finitely._diff.explaining import explain
+from finitely._diff.explaining import explain, explain_frozen
 from finitely._diff.graph import FEW, Graph
 from finitely._diff.judge import Judge
 from finitely._diff.pairing import Pairs
@@ -33,10 +33,13 @@ def compare(a: Graph, b: Graph) -> Outcome:
     theirs, ours = _recorded(a, pairs.in_b), _recorded(b, pairs.in_a)
     _require_related(judge, results, min(theirs.results, ours.results))
     jump = judge.finding()
-    checked = coverage.of(judge, len(results), has_finding=jump is not None)
-    if jump is not None or not checked.complete:
-        verdict = "differs" if jump else "incomplete"
-    elif theirs.unpaired or ours.unpaired:
+    finding = explain(judge, jump) if jump else None
+    if finding is None and (weight := frozen.find(judge)):
+        finding = explain_frozen(judge, weight)
+    checked = coverage.of(judge, len(results), has_finding=finding is not None)
+    if finding is not None or not checked.complete:
+        verdict = "differs" if finding else "incomplete"
+    elif theirs.unpaired or ours.unpaired or any(agreement.of_shapes(judge)):
         verdict = "rounding"
     else:
         is_same = all(agreement.has_same_bits(judge, pair) for pair in judge.measured.values())
@@ -46,15 +49,13 @@ def compare(a: Graph, b: Graph) -> Outcome:
         verdict,
         theirs,
         ours,
-        summary=[] if jump else list(agreement.summary(judge, verdict, len(results))),
+        summary=[] if finding else list(agreement.summary(judge, verdict, len(results))),
         error=(agreement.largest_error(judge) or (None,))[0],
         errors=[max(errors[n : n + per_point]) for n in range(0, len(errors), per_point)],
         results_per_point=per_point,
         parted_at=sum(pair.b < jump.pair.b for pair in results) if jump else None,
     )
-    if jump is not None:
-        return Outcome(comparison, explain(judge, jump), [], checked)
-    return Outcome(comparison, None, list(agreement.notes(judge)), checked)
+    return Outcome(comparison, finding, [] if finding else list(agreement.notes(judge)), checked)
 
 
 def _recorded(graph: Graph, partners: list[int]) -> Recorded:

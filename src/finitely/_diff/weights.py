@@ -49,7 +49,8 @@ class Weights:
         if key not in self._tensors and (storage is None or is_parameter):
             self._find()
         if is_parameter and key not in self._tensors and framework.is_grad_enabled():
-            self._tensors[key] = framework.weakly(tensor)  # no module that has run owns it
+            # No module that has run owns it.
+            self._tensors[key] = (storage and storage.base) or framework.weakly(tensor)
         self.record(key, at)
 
     def record(self, key: int, at: OpContext) -> None:

@@ -29,6 +29,7 @@ class Region(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     whole: bool
+    is_flipped: bool = False  # it shows the elements conjugated or negated
 
 
 class Survey(NamedTuple):

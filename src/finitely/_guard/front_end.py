@@ -21,6 +21,13 @@ class FrontEnd(Protocol):
 
     FRAMEWORK: Framework
 
+    def load(self, settings: Settings) -> None:
+        """Import what `observing` will need.
+
+        This may run within the framework's own import. Another thread that began to import one of
+        our modules then would deadlock with this one.
+        """
+
     def hooks(self) -> Block:
         """Install the process-wide hooks. It may be entered while it is already active."""
 

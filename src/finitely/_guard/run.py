@@ -334,6 +334,7 @@ class GuardedRun:
 
         try:
             front_end = frameworks.load(name, "guard")
+            front_end.load(self.settings)
             attachment = self.attachments.get(name) or Attachment(front_end, self.settings, self)
             attachment.session.checker.tracer.numpy = self.numpy.births
             stack.enter_context(front_end.hooks())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
@@ -10,6 +11,7 @@ import paddle
 
 from finitely._core.patching import shared
 from finitely._guard.events import GuardedThread
+from finitely._guard.settings import Settings
 from finitely.paddle import _internals
 from finitely.paddle._guard import (
     arrivals,
@@ -42,6 +44,11 @@ def hooks() -> Iterator[None]:
         for part in parts:
             part.install(stack)
         yield
+
+
+def load(settings: Settings) -> None:
+    if settings.record:
+        importlib.import_module(f"{__name__}.recording")
 
 
 @contextmanager

@@ -32,7 +32,7 @@ def _reading(way: str, method: Function) -> Function:
             return method(tensor, *args, **kwargs)
         # First, because `int` of a NaN raises.
         report(thread.read, tensor, way)
-        if way == "item" and thread_state.recorder is not None:
+        if way in ("item", "bool") and thread_state.recorder is not None:
             thread.run_hook(thread_state.recorder.read, tensor, way)
         with Unobserved():  # most of these go through `numpy`
             return method(tensor, *args, **kwargs)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
@@ -11,6 +12,7 @@ import torch
 
 from finitely._core.patching import shared
 from finitely._guard.events import GuardedThread
+from finitely._guard.settings import Settings
 from finitely.torch import _internals
 from finitely.torch._guard import (
     collectives,
@@ -35,6 +37,14 @@ from finitely.torch._guard.mode import GuardMode
 from finitely.torch._guard.threads import thread_state
 
 FRAMEWORK = Torch()
+
+
+def load(settings: Settings) -> None:
+    if settings.record:
+        importlib.import_module(f"{__name__}.recording")
+    if settings.precision:
+        importlib.import_module(f"{__name__}.precision.literals")
+        importlib.import_module(f"{__name__}.precision.mode")
 
 
 @shared

@@ -230,8 +230,9 @@ class Torch:
         capacity = storage.nbytes() // size
         shape, strides = tuple(tensor.shape), tensor.stride()
         whole = tensor.numel() >= capacity and (tensor.is_contiguous() or 0 not in strides)
-        offset = int(tensor.storage_offset())
-        return Region(storage, self.key(tensor), capacity, size, offset, shape, strides, whole)
+        offset, is_flipped = int(tensor.storage_offset()), tensor.is_conj() or tensor.is_neg()
+        key = self.key(tensor)
+        return Region(storage, key, capacity, size, offset, shape, strides, whole, is_flipped)
 
     def gradient(self, parameter: Tensor) -> Tensor | None:
         return parameter.grad if parameter.is_leaf else None

@@ -103,8 +103,8 @@ def _ran(recorder: Recorder, call: Call) -> None:
     """An op that writes to none of its operands."""
     plan, args = call.plan, call.args
     if plan.kind is Kind.READS:
-        if not (thread_state.testing or plan.name == "is_nonzero"):
-            recorder.read(args[0], "item")
+        is_a_test = thread_state.testing or plan.name == "is_nonzero"
+        recorder.read(args[0], "bool" if is_a_test else "item")
     elif plan.family == "lift_fresh":
         recorder.arrived("tensor", call.result)
     elif plan.family in families.UNINITIALISED:
