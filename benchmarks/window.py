@@ -1,6 +1,6 @@
-"""What the window costs the host, on a 12-layer Llama too thin to compute anything.
+"""What the guard and its window cost the host, on a 12-layer Llama too thin to compute anything.
 
-python -m benchmarks.window [DEVICE]             on the CPU, its tensors go through the window
+python -m benchmarks.window [DEVICE]             on the CPU, only a deferred guard uses the window
 python -m tests.standin -m benchmarks.window sim
 """
 
@@ -67,9 +67,11 @@ def row(device, attention, foreach):
 
         return run
 
+    at_once = finitely.guard()
     contexts = {"plain": contextlib.nullcontext, "empty": EmptyMode, "guard": lambda: guard}
+    contexts["at once"] = lambda: at_once
     rivals = {name: under(context) for name, context in contexts.items()}
-    plain, empty, guarded = interleaved(rivals, seconds=10, warm_up=0).values()
+    plain, empty, guarded, by_default = interleaved(rivals, seconds=10, warm_up=0).values()
     with EmptyMode() as counter:
         step()
     added = waits(device, rivals["guard"]) - waits(device, rivals["plain"])
@@ -78,6 +80,7 @@ def row(device, attention, foreach):
         f"{attention} attention, AdamW {'foreach' if foreach else 'by tensor'}",
         f"{counter.ops:,}",
         *map(duration, (plain, empty)),
+        ratio(by_default, empty),
         ratio(guarded, empty),
         added,
         counter.ops // added,
@@ -89,6 +92,7 @@ if __name__ == "__main__":
     torch.manual_seed(0)
     torch.set_num_threads(1)
     print_machine(1, torch=torch.__version__, device=device)
-    header = ["Step", "Ops", "Plain", "Empty mode", "Guard / empty", "Waits added", "Ops a wait"]
+    header = ["Step", "Ops", "Plain", "Empty mode", "Guard / empty", "Deferred / empty"]
+    header += ["Waits added", "Ops a wait"]
     kinds = ("sdpa", True), ("eager", True), ("sdpa", False)
     print_table(header, (row(device, *kind) for kind in kinds))

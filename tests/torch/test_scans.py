@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import finitely
 from finitely._core.formats import NAN, NEG_INF, POS_INF
-from finitely.torch._scans.host import any_bad, kinds
+from finitely.torch._scans.host import any_bad, is_plainly_clean, kinds
 
 
 class Subclass(torch.Tensor):
@@ -144,3 +144,13 @@ def test_a_check_inside_compiled_code_still_checks():
     assert step(torch.ones(3)).tolist() == [1, 1, 1]
     with pytest.raises(finitely.NonFiniteError, match="log has 3 NaN"):
         step(-torch.ones(3))
+
+
+@pytest.mark.parametrize(
+    "view", [lambda x: x.permute(2, 0, 1), lambda x: x[:, ::2], lambda x: x[1:, :1].expand(2, 4, 5)]
+)
+def test_the_guards_quick_scan_reads_just_the_elements_of_a_view(view):
+    for index in range(60):
+        x = torch.zeros(3, 4, 5)
+        x.view(-1)[index] = torch.nan
+        assert is_plainly_clean(view(x)) == bool(view(x).isfinite().all())

@@ -2,6 +2,7 @@
 
 import ctypes
 import dataclasses
+import operator
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -64,11 +65,22 @@ def is_plainly_clean(result: torch.Tensor) -> bool:
     if pattern is None or not result.is_cpu:
         return False
     try:
-        if result.is_contiguous() and (address := _internals.address(result)):
-            return not scan_dense(pattern, address, result.nbytes, NON_FINITE)
+        if result.is_contiguous():
+            if address := _internals.address(result):
+                return not scan_dense(pattern, address, result.nbytes, NON_FINITE)
+        elif _has_no_gaps(result) and (address := _internals.address(result)):
+            if not scan_dense(pattern, address, result.nbytes, NON_FINITE):
+                return True
     except RuntimeError:  # sparse and nested tensors lack one of these
         pass
     return not kinds_of_all([result], NON_FINITE)
+
+
+def _has_no_gaps(tensor: torch.Tensor) -> bool:
+    """Whether its elements lie within `nbytes` of the first, as those of a transposed one do."""
+    strides = tensor.stride()
+    last = sum(map(operator.mul, tensor.shape, strides)) - sum(strides)
+    return last + 1 == tensor.numel()
 
 
 def kinds_of_all(tensors: Iterable[torch.Tensor], enough: int = 0) -> int:
