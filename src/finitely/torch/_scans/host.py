@@ -2,7 +2,6 @@
 
 import ctypes
 import dataclasses
-import operator
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -65,22 +64,22 @@ def is_plainly_clean(result: torch.Tensor) -> bool:
     if pattern is None or not result.is_cpu:
         return False
     try:
-        if result.is_contiguous():
-            if address := _internals.address(result):
-                return not scan_dense(pattern, address, result.nbytes, NON_FINITE)
-        elif _has_no_gaps(result) and (address := _internals.address(result)):
-            if not scan_dense(pattern, address, result.nbytes, NON_FINITE):
-                return True
+        is_dense = result.is_contiguous() or _is_permuted(result)
+        if is_dense and (address := _internals.address(result)):
+            return not scan_dense(pattern, address, result.nbytes, NON_FINITE)
     except RuntimeError:  # sparse and nested tensors lack one of these
         pass
     return not kinds_of_all([result], NON_FINITE)
 
 
-def _has_no_gaps(tensor: torch.Tensor) -> bool:
-    """Whether its elements lie within `nbytes` of the first, as those of a transposed one do."""
-    strides = tensor.stride()
-    last = sum(map(operator.mul, tensor.shape, strides)) - sum(strides)
-    return last + 1 == tensor.numel()
+def _is_permuted(tensor: torch.Tensor) -> bool:
+    """Whether some order of its axes is contiguous."""
+    run = 1
+    for stride, length in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if length != 1 and stride != run:
+            return False
+        run *= length
+    return True
 
 
 def kinds_of_all(tensors: Iterable[torch.Tensor], enough: int = 0) -> int:
