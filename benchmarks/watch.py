@@ -2,6 +2,8 @@
 
 python benchmarks/watch.py [mlp] [eager] [compiled] [--seconds 40]
 
+The MLP and the eager model are measured with `spikes` too.
+
 A step of a second varies by more than the cost that is looked for. So beside the ratio of whole
 steps, there is the time that watched steps spent outside the function and the optimizer.
 """
@@ -38,7 +40,7 @@ def compiled():
     return eager(torch.compile, "the same, compiled")
 
 
-def row(make, seconds):
+def row(make, seconds, spikes):
     name, model, batch, loss_of = make()
     plain_optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
@@ -60,7 +62,7 @@ def row(make, seconds):
         return loss
 
     optimizer.step = timed(optimizer.step)
-    watched = finitely.watch(model, optimizer, "skip")(timed(forward_and_backward))
+    watched = finitely.watch(model, optimizer, "skip", spikes=spikes)(timed(forward_and_backward))
 
     def plain_step():
         plain_optimizer.zero_grad()
@@ -90,7 +92,12 @@ def row(make, seconds):
     with torch.compiler.set_stance("fail_on_recompile"):
         watched_step()
     ratios = f"{clean / plain:.3f}×", f"{duration(own)} ({by_parts:.3f}×)"
-    return name, duration(plain), *ratios, f"{statistics.median(bad) / plain:.1f}×"
+    return (
+        name + ", with spikes" * bool(spikes),
+        duration(plain),
+        *ratios,
+        f"{statistics.median(bad) / plain:.1f}×",
+    )
 
 
 if __name__ == "__main__":
@@ -104,5 +111,10 @@ if __name__ == "__main__":
     budgets = {mlp: options.seconds / 10, eager: options.seconds, compiled: options.seconds}
     print_table(
         ["Step, with AdamW", "Plain", "Watched", "Time in `watch`", "A bad step"],
-        (row(make, seconds) for make, seconds in budgets.items() if make.__name__ in options.steps),
+        (
+            row(make, seconds, spikes)
+            for make, seconds in budgets.items()
+            if make.__name__ in options.steps
+            for spikes in ([None] if make is compiled else [None, "skip"])
+        ),
     )

@@ -143,3 +143,21 @@ def test_lost_updates_are_warned_of_unless_there_are_master_weights(multi_precis
     found = [str(w.message) for w in recwarn if "round to nothing" in str(w.message)]
     assert len(found) == (not multi_precision)
     assert all("bfloat16: gain\n" in text and "auto_cast" in text for text in found)
+
+
+@pytest.mark.parametrize("spikes", ["skip", "warn"])
+def test_a_spike_names_its_sample_and_is_replayed(tmp_path, spikes):
+    def job(**options):
+        return Job(paddle.amp.GradScaler(init_loss_scaling=64.0), **options)
+
+    data, gains = batches(12), np.ones((6, 1), "float32")
+    gains[4] = 1e6
+    data[10] = data[10][0], paddle.to_tensor(gains)
+    watched = job(spikes=spikes, save_to=tmp_path)
+    expected = job().train(data if spikes == "warn" else data[:10] + data[11:])
+    assert (watched.train(data) == expected).all()
+    (finding,) = watched.watched.findings
+    origin = finding.origin
+    assert (origin.cause, origin.step, origin.batch_samples) == ("loss-spike", 10, (4,))
+    again = job().watched.replay(tmp_path / "step-000010.safetensors").origin
+    assert (again.reason, again.operands) == (origin.reason, origin.operands)

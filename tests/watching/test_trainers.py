@@ -1,3 +1,5 @@
+import csv
+
 import lightning
 import pytest
 import torch
@@ -7,7 +9,7 @@ from accelerate.state import AcceleratorState
 import finitely
 from finitely.torch.lightning import WatchCallback
 from finitely.torch.transformers import watch_trainer
-from tests.watching import half_rig
+from tests.watching import half_rig, spike_rig
 from tests.watching.rig import ORIGINS, Net, batch, cases, state_of, where
 
 
@@ -82,9 +84,57 @@ def test_the_trainer_is_otherwise_unchanged(tmp_path):
         trainer = gpt2_trainer(tmp_path, None)
         watch(trainer)
         trainer.train()
-        return state_of(trainer.model, trainer.optimizer)
+        return state_of(trainer.model, trainer.optimizer), list(trainer.state.log_history[-1])
 
     assert run(watch_trainer) == run(lambda trainer: None)
+
+
+def logged(trainer, key):
+    return {entry["step"]: entry[key] for entry in trainer.state.log_history if key in entry}
+
+
+@pytest.mark.parametrize(("accumulation", "bad_sample"), [(1, 2), (2, 5)])
+def test_a_skipped_step_is_left_out_of_the_trainers_logs(tmp_path, accumulation, bad_sample):
+    def run(every):
+        options = {"gradient_accumulation_steps": accumulation, "logging_steps": every}
+        trainer = gpt2_trainer(tmp_path, bad_sample, **options)
+        watch_trainer(trainer, "skip")
+        return trainer, trainer.train()
+
+    (each, output), (pairs, _), steps = run(1), run(2), 8 // accumulation
+    losses = logged(each, "loss")
+    assert list(losses) == list(logged(each, "grad_norm")) == [1, 2, *range(4, steps + 1)]
+    assert logged(each, "finitely/skipped_steps") == dict.fromkeys(range(3, steps + 1), 1)
+    assert logged(pairs, "loss")[4] == pytest.approx(losses[4])
+    assert logged(pairs, "loss")[2] == pytest.approx((losses[1] + losses[2]) / 2)
+    mean = pytest.approx(sum(losses.values()) / len(losses))
+    assert output.training_loss == logged(each, "train_loss")[steps] == mean
+
+
+def test_the_trainers_counts_go_on_after_a_resume(tmp_path):
+    for bad_sample, checkpoint in ((1, None), (5, str(tmp_path / "checkpoint-3"))):
+        trainer = gpt2_trainer(tmp_path, bad_sample, save_steps=3, logging_steps=1)
+        watch_trainer(trainer, "skip")
+        trainer.train(resume_from_checkpoint=checkpoint)
+    assert list(logged(trainer, "finitely/skipped_steps").values()) == [1, 1, 1, 1, 2, 2, 2]
+
+
+@pytest.mark.parametrize("by_labels", [False, True])
+def test_the_trainer_logs_a_spike_and_takes_a_short_window_for_none(tmp_path, by_labels):
+    """The last window has one batch of five, so the Trainer weights it five times as much."""
+    trainer = gpt2_trainer(tmp_path, None, gradient_accumulation_steps=5, logging_steps=1)
+    trainer.model_accepts_loss_kwargs = by_labels
+    trainer.train_dataset = data = (trainer.train_dataset * 7)[:51]
+    data[47] = dict.fromkeys(["input_ids", "labels"], torch.arange(9))
+    trainer.model.lm_head.register_forward_hook(lambda _, x, y: y * (1, 1e3)[y.shape[1] == 9])
+    watching = watch_trainer(trainer, spikes="skip", save_to=tmp_path)
+    trainer.train()
+    (finding,) = watching.findings
+    assert logged(trainer, "finitely/spikes") == {10: 1, 11: 1} and 10 not in logged(
+        trainer, "loss"
+    )
+    assert watching.replay(tmp_path / "step-000009.safetensors").origin.cause == "loss-spike"
+    assert 2 < float(finding.harm.detail.split()[-1]) < 3  # a mean loss: log(16) is 2.8
 
 
 def test_accelerates_optimizer_with_a_scaler():
@@ -156,6 +206,32 @@ class TestLightning:
 
         again = WatchCallback().replay(Module(), tmp_path / f"step-{step:06d}.safetensors")
         assert (where(again), again.origin.reason) == (where(finding), finding.origin.reason)
+
+    def test_skips_and_spikes_reach_the_logger_and_the_checkpoint(self, tmp_path):
+        def run(epochs, checkpoint=None):
+            module, logger = Module(), lightning.pytorch.loggers.CSVLogger(tmp_path)
+            module.net = spike_rig.Regression()
+            trainer = lightning.Trainer(
+                accelerator="cpu",
+                max_epochs=epochs,
+                callbacks=[WatchCallback("skip", tmp_path, spikes="warn")],
+                logger=logger,
+                accumulate_grad_batches=2,
+                enable_progress_bar=False,
+            )
+            faults = {19: 60.0, 22: torch.nan}
+            data = [spike_rig.batch(n, off=faults.get(n, 0.0)) for n in range(24)]
+            trainer.fit(module, torch.utils.data.DataLoader(data, None), ckpt_path=checkpoint)
+            with open(f"{logger.log_dir}/metrics.csv") as file:
+                keys = "step", "finitely/skipped_steps", "finitely/spikes"
+                rows = [[int(row[key]) for key in keys] for row in csv.DictReader(file)]
+            return rows, trainer.checkpoint_callback.best_model_path, module
+
+        rows, checkpoint, module = run(1)
+        assert rows == [[9, 0, 1], [11, 1, 1]]
+        again = WatchCallback().replay(module, tmp_path / "step-000009.safetensors")
+        assert again.origin.batch_samples == (5,)
+        assert run(2, checkpoint)[0] == [[21, 1, 2], [23, 2, 2]]
 
     def test_it_raises_by_default(self):
         with pytest.raises(finitely.NonFiniteError) as caught:

@@ -47,8 +47,8 @@ class Origin:
     source: str = ""
     model: str = ""  # the user's name for the outermost module
     inner: Place | None = None  # the library line, or a line of a hand-written backward
-    # Or "written", "input", "uninitialised", "unseen", "received", "unrepeated", "rounded" or
-    # "differs".
+    # Or "written", "input", "uninitialised", "unseen", "received", "unrepeated", "rounded",
+    # "differs" or "spiked".
     nature: str = "computed"
     values: str = ""
     cause: str = ""
@@ -59,6 +59,7 @@ class Origin:
     iteration: int | None = None  # of the loop around it, from 0
     operands: tuple[str, ...] = ()  # sentences on where the operands at fault came from
     samples: tuple[int, ...] = ()  # indices in the dataset
+    batch_samples: tuple[int, ...] = ()  # of a spike: indices in the batch, the largest first
 
 
 @dataclass(frozen=True)

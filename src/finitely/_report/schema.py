@@ -71,6 +71,7 @@ ORIGIN = record(
     iteration=if_set(optional(INTEGER)),
     operands=if_set(list_of(TEXT, tuple)),
     samples=if_set(_INDICES),
+    batch_samples=if_set(_INDICES),
 )
 _HARM = record(
     finding.Harm,

@@ -25,6 +25,7 @@ def watch(
     max_skips: int = 50,
     on_finding: Callable[[Finding], object] | None = None,
     group: Any = None,
+    spikes: str | None = None,
 ) -> Callable[[Callable[Arguments, Result]], Watched[Arguments, Result]]:
     """Decorate a function that runs the forward and backward pass, and returns the loss.
 
@@ -33,12 +34,13 @@ def watch(
     and make the next `optimizer.step()` change nothing, up to `max_skips` times in a row).
     `model` and `optimizer` may be lists. The last `keep` bad steps are saved in the folder
     `save_to`. `on_finding` is called on each bad step. `group` holds the ranks that skip together,
-    by default those of a distributed model.
+    by default those of a distributed model. With `spikes="warn"` or `"skip"`, a step whose loss or
+    gradient norm is far above its recent range is reported and saved too.
     """
     from finitely._watch.adapter import adapter_for
     from finitely._watch.options import Options
     from finitely._watch.watched import Watched
 
-    options = Options(on_harm, save_to, keep, max_skips, on_finding)
+    options = Options(on_harm, save_to, keep, max_skips, on_finding, spikes)
     adapter = adapter_for(model, optimizer, scaler, group)
     return lambda function: Watched(function, adapter, options)

@@ -25,11 +25,13 @@ class AccumulationWindow:
         self.step = 0
         self.last_clean_step: int | None = None
         self.skips_in_a_row = 0
+        self.skipped_steps = 0
+        self.calls = 0  # that have ended, in this window
         self.is_skipped = False
         self.is_bad = False
         self._steps_seen = [hook.steps for hook in self.hooks]
         self._buffers: SavedBuffers | None = None  # from before the window's first call
-        self._calls = self._longest = 0
+        self._longest = 0
         self._marker: Marker | None = None
         self._overflowed_at: float | None = None
         self._is_abandoned = False
@@ -40,15 +42,15 @@ class AccumulationWindow:
         steps = max(now - seen for now, seen in zip(counts, self._steps_seen, strict=True))
         self._steps_seen = counts
         if steps:
-            self._longest = max(self._longest, self._calls)
+            self._longest = max(self._longest, self.calls)
             if not self.is_bad and not self.has_overflowed:
                 self.skips_in_a_row, self.last_clean_step = 0, self.step + steps - 1
             self._end(steps)
         elif self._is_abandoned or self._has_ended_without_a_step():
             self._end(int(self.is_bad or self.has_overflowed))
-        elif self.is_skipped and self._calls > max(_MAX_SKIPPED_CALLS, 2 * self._longest):
+        elif self.is_skipped and self.calls > max(_MAX_SKIPPED_CALLS, 2 * self._longest):
             raise RuntimeError(
-                f"watch: {self._calls} calls were dropped as one accumulation window; after a "
+                f"watch: {self.calls} calls were dropped as one accumulation window; after a "
                 "skip, call optimizer.step() or optimizer.zero_grad() as usual"
             )
 
@@ -64,10 +66,11 @@ class AccumulationWindow:
         if self._marker is not None and not self._marker.survived_call():
             self._end(1)  # the function itself cleared the gradients
         self._buffers = self._buffers or buffers_before
-        self._calls += 1
+        self.calls += 1
 
     def skip(self) -> None:
         """Undo the window so far. Gradients become zero, since a scaler fails if all are None."""
+        self.skipped_steps += not self.is_skipped
         self.is_skipped = True
         for hook in self.hooks:
             hook.skips_next, hook.after_skip = True, weakref.WeakMethod(self._remove_marker)
@@ -108,4 +111,4 @@ class AccumulationWindow:
         self.step += steps
         self.is_skipped = self.is_bad = self._is_abandoned = False
         self._buffers = self._marker = self._overflowed_at = None
-        self._calls = 0
+        self.calls = 0

@@ -14,6 +14,7 @@ from finitely._watch.quiet import QuietGuard
 
 Value = TypeVar("Value")
 Module = Any  # a `torch.nn.Module` or a `paddle.nn.Layer`
+Number = Any  # a float, or a tensor that stands for its mean
 
 
 class SavedBuffers(NamedTuple):
@@ -62,6 +63,14 @@ class Tensors(Protocol):
     def samples(self, tensors: Sequence[Tensor]) -> list[Array]:
         """Of each, a float32 copy of the elements at `movement.stride_for` its size."""
 
+    def is_dense_float(self, value: object) -> bool: ...
+
+    def dots(self, a: Tensor, b: Tensor) -> Array:
+        """For each index of the first axis, the sum of the sizes of the last axis's dot products."""
+
+    def on_gradient(self, tensor: Tensor, hook: Callable[[Tensor], None]) -> bool:
+        """Show the tensor's gradient to `hook` in the backward pass. False if it will have none."""
+
     def metadata(self, tensor: Tensor) -> dict[str, Any]:
         """What `from_numpy` needs besides the values, such as the device. It is saved as JSON."""
 
@@ -80,6 +89,18 @@ class Ranks(Protocol):
 
     def any_bad(self, tensors: Sequence[Tensor], known: bool) -> bool:
         """Whether, on any rank, `known` is true or a tensor is not finite. Runs on every call."""
+
+    def measure(
+        self,
+        gradients: Sequence[Tensor],
+        scanned: Sequence[Tensor],
+        known: bool,
+        numbers: Sequence[Number],
+    ) -> tuple[list[float], list[list[float]]]:
+        """Each gradient's sum of squares, and a row for each rank. It waits as `any_bad` does.
+
+        A row holds this rank's `any_bad(scanned, known)`, the total of its squares, and `numbers`.
+        """
 
     def gather(self, value: Value) -> list[Value]: ...
 
@@ -171,6 +192,10 @@ class Adapter(ABC):
         """`function`, hidden from a compiler that traces its caller."""
         return function
 
+    def is_sharded(self) -> bool:
+        """Whether the ranks hold parts of the gradients, and not copies."""
+        return False
+
     def dry_run(self, optimizer: Any, parameter: Tensor) -> None:  # noqa: B027
         """Where that is possible, step a finite copy of the parameter with a zero gradient."""
 
@@ -229,6 +254,14 @@ class Adapter(ABC):
     @abstractmethod
     def loss_scale(self) -> float | None:
         """None without an enabled scaler. It may wait for the device, so clean steps avoid it."""
+
+    @abstractmethod
+    def scale_in_place(self) -> Number:
+        """The loss scale as the scaler holds it, so without a wait. 1 if there is none."""
+
+    @abstractmethod
+    def after_forward(self, module: Module, hook: Function) -> Callable[[], object]:
+        """Call `hook(module, args, output)` after each forward, until the result is called."""
 
     @abstractmethod
     def replaying(self) -> AbstractContextManager[None]:

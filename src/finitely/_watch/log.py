@@ -40,4 +40,6 @@ class FindingLog:
 
 def _identity(finding: Finding) -> tuple[object, ...]:
     origin = finding.origin
-    return *origin_key(finding), origin.nature, origin.argument
+    # Each spike has samples of its own, so none is a repeat of another.
+    step = origin.step if origin.nature == "spiked" else None
+    return *origin_key(finding), origin.nature, origin.argument, step

@@ -16,12 +16,15 @@ class Options:
     keep: int = 3
     max_skips: int = 50
     on_finding: Callable[[Finding], object] | None = None
+    spikes: str | None = None
 
     def __post_init__(self) -> None:
         if self.on_harm not in ("raise", "warn", "skip"):
             raise ValueError(
                 f"watch: on_harm must be 'raise', 'warn' or 'skip', got {self.on_harm!r}"
             )
+        if self.spikes not in (None, "warn", "skip"):
+            raise ValueError(f"watch: spikes must be 'warn', 'skip' or None, got {self.spikes!r}")
         for name, count in (("keep", self.keep), ("max_skips", self.max_skips)):
             if type(count) is not int or count < 1:
                 raise ValueError(f"watch: {name} must be an integer of at least 1, got {count!r}")

@@ -27,6 +27,7 @@ from finitely._watch.adapter import Adapter
 from finitely._watch.packing import NotSaved, Packer, Unpacker
 from finitely._watch.replay import Replay
 from finitely._watch.snapshots import Inputs, RandomState, Snapshot, preserving_state
+from finitely._watch.spikes.ranges import Baseline, Range
 from finitely._watch.weights import Blame
 
 FORMAT = 1
@@ -46,7 +47,13 @@ _ORIGIN_FIELDS = {
 
 
 def save(
-    folder: Path, keep: int, replay: Replay, inputs: Inputs, before: Snapshot, finding: Finding
+    folder: Path,
+    keep: int,
+    replay: Replay,
+    inputs: Inputs,
+    before: Snapshot,
+    finding: Finding,
+    baseline: Baseline | None,
 ) -> Path:
     adapter, packer = replay.adapter, Packer(replay.adapter)
     names, random = nests.positional_names(replay.function, inputs.args), before.random
@@ -64,6 +71,8 @@ def save(
         "args": {n: packer.pack(v, f"input.{n}") for n, v in zip(names, inputs.args, strict=True)},
         "kwargs": {n: packer.pack(v, f"input.{n}") for n, v in inputs.kwargs.items()},
     }
+    if baseline is not None:
+        record["spike"] = _baseline_to_json(baseline)
     rank = f"-rank{adapter.ranks.rank}" if adapter.ranks.rank or adapter.ranks.size > 1 else ""
     path = folder / f"step-{replay.step:06d}{rank}.safetensors"
     with _atomically(path, folder / f".partial{rank}") as partial:
@@ -100,6 +109,7 @@ class SavedStep(NamedTuple):
     state: dict[str, Array]
     random: RandomState
     inputs: Inputs
+    baseline: Baseline | None  # of a spike
 
     @contextmanager
     def loaded_into(self, adapter: Adapter) -> Iterator[None]:
@@ -136,6 +146,7 @@ def load(path: Path, adapter: Adapter, replacements: Mapping[str, Any]) -> Saved
             {name: unpacker.array(node) for name, node in record["state"].items()},
             RandomState(python=python, numpy=numpy, framework=framework),
             _inputs(record, unpacker, replacements),
+            _baseline_from_json(record["spike"]) if "spike" in record else None,
         )
         _check_model(saved.state, adapter)
     except _Refused as refusal:
@@ -178,6 +189,26 @@ def _blame_to_json(blame: Blame) -> list[dict[str, Any]]:
 def _blame_from_json(origin: Mapping[str, Any], fix: Mapping[str, str]) -> Blame:
     fields = {_ORIGIN_FIELDS[key]: value for key, value in origin.items()}
     return Blame(fields, vars(FIX.read(fix, "fix")))
+
+
+def _baseline_to_json(baseline: Baseline) -> dict[str, Any]:
+    loss, norm = (
+        r and {"usual": r.usual, "limit": r.limit} for r in (baseline.loss, baseline.norm)
+    )
+    return {
+        "loss": loss,
+        "norm": norm,
+        "modules": baseline.modules,
+        "earlier_calls": baseline.earlier_calls,
+    }
+
+
+def _baseline_from_json(spike: Mapping[str, Any]) -> Baseline:
+    loss, norm = (
+        r and Range(float(r["usual"]), float(r["limit"])) for r in (spike["loss"], spike["norm"])
+    )
+    modules = {name: float(square) for name, square in spike["modules"].items()}
+    return Baseline(loss, norm, modules, float(spike["earlier_calls"]))
 
 
 def _inputs(

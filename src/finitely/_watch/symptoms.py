@@ -15,7 +15,11 @@ from finitely._watch.adapter import Adapter, SavedBuffers, Tensors
 
 class Loss(NamedTuple):
     tensors: list[Tensor]
-    kinds: int = 0  # of a loss that is a Python number
+    number: float = 0.0  # a loss that is a Python number
+
+    @property
+    def kinds(self) -> int:
+        return kind_of(self.number)
 
 
 def loss_in(result: Any, tensors: Tensors) -> Loss:
@@ -23,7 +27,7 @@ def loss_in(result: Any, tensors: Tensors) -> Loss:
     if tensors.is_tensor(result):
         return Loss([result])
     if isinstance(result, float | np.floating):
-        return Loss([], kind_of(float(result)))
+        return Loss([], float(result))
     if isinstance(result, Mapping):
         return loss_in(result.get("loss"), tensors)
     if hasattr(result, "loss"):
@@ -56,6 +60,11 @@ class Checker:
 
     def any_bad(self, loss: Loss) -> bool:
         """The same answer on every rank."""
+        scanned, known = self.beside_gradients(loss)
+        return self.adapter.ranks.any_bad([*scanned, *self.adapter.gradients().values()], known)
+
+    def beside_gradients(self, loss: Loss) -> tuple[list[Tensor], bool]:
+        """The other tensors to scan, and whether the call is known to be bad without that."""
         plain, with_infinities = [], []
         for name, buffer in self.adapter.buffers().items():
             if name not in self._accepted:
@@ -63,8 +72,7 @@ class Checker:
             elif not self._accepted[name] & NAN:
                 with_infinities.append(buffer)
         known = loss.kinds or (with_infinities and self.tensors.kinds(with_infinities) & NAN)
-        scanned = [*loss.tensors, *self.adapter.gradients().values(), *plain]
-        return self.adapter.ranks.any_bad(scanned, bool(known))
+        return [*loss.tensors, *plain], bool(known)
 
     def bad_values(self, loss: Loss, before: SavedBuffers) -> BadValues:
         spoiled = {}

@@ -16,12 +16,15 @@ from finitely._report import words
 from finitely._report.finding import Finding
 from finitely._watch import saved, weights
 from finitely._watch.accumulation import AccumulationWindow
-from finitely._watch.adapter import Adapter
+from finitely._watch.adapter import Adapter, Number
 from finitely._watch.findings import RankStatus, best, not_reproduced
 from finitely._watch.log import FindingLog, logger
 from finitely._watch.options import Options
 from finitely._watch.replay import Replay
 from finitely._watch.snapshots import Inputs, Snapshot, preserving_state
+from finitely._watch.spikes.levels import Levels, measure
+from finitely._watch.spikes.ranges import Baseline, Detector
+from finitely._watch.spikes.replay import SpikeReplay
 from finitely._watch.symptoms import Checker, Loss, loss_in
 
 Arguments = ParamSpec("Arguments")
@@ -40,8 +43,13 @@ class Watched(Generic[Arguments, Result]):
     """A function that `finitely.watch` has decorated. `skipped` tells if its last call was."""
 
     def __init__(
-        self, function: Callable[Arguments, Result], adapter: Adapter, options: Options
+        self,
+        function: Callable[Arguments, Result],
+        adapter: Adapter,
+        options: Options,
+        share: Callable[..., Number] | None = None,
     ) -> None:
+        """`share` gives, from a call's arguments, the weight of its loss in its step's loss."""
         if not callable(function):
             raise TypeError(
                 f"watch: expected a function to decorate, got {type(function).__name__}"
@@ -53,6 +61,8 @@ class Watched(Generic[Arguments, Result]):
         self._log = FindingLog(options, adapter.ranks.is_first)
         self._initially_bad: set[str] | None = None  # the bad weights of the first call
         self._warned_of: Finding | None = None  # the last finding, with on_harm="warn"
+        self._share, self._spikes = share, 0
+        self._detector = Detector() if options.spikes else None
         for name in ("_begin", "_returned", "_raised"):  # the caller may be compiled
             setattr(self, name, adapter.uncompiled(getattr(self, name)))
 
@@ -60,6 +70,11 @@ class Watched(Generic[Arguments, Result]):
     def findings(self) -> list[Finding]:
         """One for each origin. Its `count` says how often it was found."""
         return self._log.findings
+
+    @property
+    def counts(self) -> dict[str, int]:
+        """How many steps were skipped so far, and how many had a spike."""
+        return {"skipped_steps": self._window.skipped_steps, "spikes": self._spikes}
 
     @property
     def step(self) -> int:
@@ -89,6 +104,12 @@ class Watched(Generic[Arguments, Result]):
         """
         adapter = self._adapter
         step = saved.load(Path(path), adapter, arguments)
+        if step.baseline is not None:
+            spike = SpikeReplay(self._function, adapter, step.step, step.baseline)
+            with step.loaded_into(adapter):
+                finding = spike.check(step.inputs, self._share_of(step.inputs))
+            if spike.is_finite:
+                return finding and self._log.count(finding)
         replay = Replay(self._function, adapter, step.step, step.last_clean_step, step.blames)
         with step.loaded_into(adapter):
             replay.run(step.inputs)
@@ -110,11 +131,47 @@ class Watched(Generic[Arguments, Result]):
     def _returned(self, result: object, inputs: Inputs, before: Snapshot) -> None:
         self._ended(before)
         loss = loss_in(result, self._adapter.tensors)
-        if self._checker.any_bad(loss) and (finding := self._diagnose(loss, inputs, before)):
+        levels = self._measure(loss, inputs)
+        is_bad = levels is None if self._detector else self._checker.any_bad(loss)
+        if is_bad and (finding := self._diagnose(loss, inputs, before)):
             self._react(finding)
+        elif self._detector and levels:
+            self._judge(self._detector, levels, inputs, before)
         if self._window.is_skipped:
             self._window.skip()
             self.skipped = True
+
+    def _share_of(self, inputs: Inputs) -> Number:
+        return 1.0 if self._share is None else self._share(*inputs.args, **inputs.kwargs)
+
+    def _measure(self, loss: Loss, inputs: Inputs) -> Levels | None:
+        if self._detector is None:
+            return None
+        if self._window.calls == 1:
+            self._detector.step_begins()
+        share, earlier = self._share_of(inputs), self._detector.earlier
+        return measure(self._adapter, self._checker, loss, share, earlier)
+
+    def _judge(self, detector: Detector, levels: Levels, inputs: Inputs, before: Snapshot) -> None:
+        """Report a spike, if the call is one. It never raises, whatever `on_harm` is."""
+        adapter, window = self._adapter, self._window
+        if window.is_bad or window.has_overflowed:  # the gradients are not this window's sum
+            return
+        if (baseline := detector.judge(levels, window.calls - 1)) is None:
+            return
+        self._spikes += 1
+        with preserving_state(adapter):
+            before.restore(adapter)
+            spike = SpikeReplay(self._function, adapter, window.step, baseline)
+            finding = spike.explain(inputs, levels)
+        skips = self._options.spikes == "skip"
+        finding.remarks.append(_OUTCOMES["skip" if skips else "warn"])
+        call = Replay(self._function, adapter, window.step, window.last_clean_step, {})
+        self._save(call, inputs, before, finding, baseline)
+        if skips:
+            window.is_bad = True
+            window.skip()
+        self._log.report(finding)
 
     def _raised(self, error: BaseException, inputs: Inputs, before: Snapshot) -> None:
         """The error is raised as it is. If a bad value caused it, the report becomes its note."""
@@ -204,12 +261,19 @@ class Watched(Generic[Arguments, Result]):
             replay.finding.harm = replace(replay.finding.harm, spoiled=list(blames))
         return replay
 
-    def _save(self, replay: Replay, inputs: Inputs, before: Snapshot, finding: Finding) -> None:
+    def _save(
+        self,
+        replay: Replay,
+        inputs: Inputs,
+        before: Snapshot,
+        finding: Finding,
+        baseline: Baseline | None = None,
+    ) -> None:
         if self._options.save_to is None:
             return
         folder = Path(self._options.save_to)
         try:
-            path = saved.save(folder, self._options.keep, replay, inputs, before, finding)
+            path = saved.save(folder, self._options.keep, replay, inputs, before, finding, baseline)
         except Exception as error:  # a failed save must not end the training run
             cause = words.printable(str(error))
             logger.warning("Step %d could not be saved in %s: %s", replay.step, folder, cause)

@@ -190,6 +190,10 @@ def gradient_clip(optimizer: Any) -> Any:
     return optimizer._grad_clip
 
 
+def held_scale(scaler: Any) -> Any:
+    return scaler._scale
+
+
 def loss_scale(scaler: Any) -> float:
     return float(scaler._scale.item())
 

@@ -534,6 +534,17 @@ def reread_step(accelerated: Any) -> None:
     accelerated.__setstate__({})
 
 
+def held_scale(scaler: Any) -> torch.Tensor | float:
+    return cast(
+        torch.Tensor | float, scaler._init_scale if scaler._scale is None else scaler._scale
+    )
+
+
+def norms(tensors: list[torch.Tensor], dtype: torch.dtype) -> list[torch.Tensor]:
+    """Of tensors of one device and dtype, in few launches. They are summed in `dtype`."""
+    return list(torch._foreach_norm(tensors, 2, dtype=dtype))
+
+
 def lightning_closures(trainer: Any) -> tuple[object, str]:
     """The owner and name of the method that binds a batch to a forward and backward pass."""
     return trainer.fit_loop.epoch_loop.automatic_optimization, "_make_closure"

@@ -15,9 +15,11 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from finitely._core.patching import Function, patched
 from finitely._report.finding import Finding
 from finitely._watch import watch
+from finitely._watch.adapter import adapter_for
 from finitely._watch.options import Options
 from finitely._watch.watched import Watched
 from finitely.torch import _internals
+from finitely.torch._watch.trainer_logs import counts_to_log
 
 __all__ = ["WatchCallback"]
 
@@ -33,9 +35,11 @@ class WatchCallback(Callback):
         keep: int = Options.keep,
         max_skips: int = Options.max_skips,
         on_finding: Callable[[Finding], object] | None = None,
+        spikes: str | None = None,
     ) -> None:
         self.findings: list[Finding] = []  # of the last call of `fit`
-        self._options = Options(on_harm, save_to, keep, max_skips, on_finding)
+        self._options = Options(on_harm, save_to, keep, max_skips, on_finding, spikes)
+        self._counts: dict[str, int] = {}  # as last logged
         self._patches = ExitStack()
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -46,8 +50,16 @@ class WatchCallback(Callback):
             )
         if trainer.strategy.handles_gradient_accumulation:
             raise ValueError("WatchCallback: this strategy, like DeepSpeed, steps within backward")
+        if not trainer.global_step:  # another run, and not a resumed one
+            self._counts = {}
         watching = functools.partial(self._watching, trainer)
         self._patches.enter_context(patched(*_internals.lightning_closures(trainer), watching))
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(self._counts)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._counts = dict(state_dict)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._patches.close()
@@ -77,15 +89,25 @@ class WatchCallback(Callback):
             return make_closure(OrderedDict(inputs), trainer.optimizers[0], position).closure()
 
         scaler = getattr(trainer.precision_plugin, "scaler", None)
-        options = vars(self._options)
-        watched: Watched[..., Any] = watch(
-            trainer.strategy.model, trainer.optimizers, scaler=scaler, **options
-        )(training_step)
+        adapter = adapter_for(trainer.strategy.model, trainer.optimizers, scaler, None)
+        watched: Watched[..., Any] = Watched(
+            training_step, adapter, self._options, lambda **_: 1 / trainer.accumulate_grad_batches
+        )
+        before = self._counts
         watched.step, self.findings = trainer.global_step, watched.findings
+
+        def logged(**inputs: Any) -> Any:
+            result = watched(**inputs)
+            # At once, since `self.log` passes on only every 50th step.
+            if (counts := counts_to_log(before, watched.counts)) != self._counts:
+                self._counts = counts
+                for logger in trainer.loggers:
+                    logger.log_metrics(dict(counts), step=trainer.global_step)
+            return result
 
         def make_watched_closure(inputs: Any, optimizer: Any, batch_idx: int) -> Any:
             closure = make_closure(inputs, optimizer, batch_idx)
-            closure.closure = functools.partial(watched, position=batch_idx, **inputs)
+            closure.closure = functools.partial(logged, position=batch_idx, **inputs)
             return closure
 
         return make_watched_closure

@@ -75,3 +75,9 @@ def test_the_first_rank_warns_of_lost_updates_without_a_collective(ranks, wrappe
     ((summary,), kinds_of_step), *others = ranks.run(programs.loses_updates, wrapper)
     assert summary.endswith("_flat_param" if wrapper == "fsdp1" else ": norm.weight")
     assert kinds_of_step == 1 and others == [([], 1)] * 3
+
+
+@cases("wrapper", programs.WRAPPERS, default=[("ddp",), ("fsdp",)])
+def test_all_ranks_skip_a_spike_and_name_its_rank(ranks, wrapper):
+    found = [("loss-spike", [2], (5,)), ("gradient-spike", [1], (5,))]
+    assert ranks.run(programs.one_rank_spikes, wrapper) == [([9, 10], found)] * 4

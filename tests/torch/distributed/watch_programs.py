@@ -11,7 +11,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy, f
 from torch.nn.parallel import DistributedDataParallel
 
 from tests.torch.distributed.ranks import collectives_so_far
-from tests.watching import half_rig
+from tests.watching import half_rig, spike_rig
 from tests.watching.rig import Job, batch
 
 
@@ -155,3 +155,13 @@ def loses_updates(rank, wrapper):
     found = job.train(after=lambda: counts.append(collectives_so_far()))
     each_step = {after - before for before, after in itertools.pairwise(counts[2:])}
     return [str(warning.message).split("\n")[0] for warning in found], len(each_step)
+
+
+def one_rank_spikes(rank, wrapper):
+    job, skips = spike_rig.job(WRAPPERS[wrapper], spikes="skip"), []
+    for step in range(12):
+        faults = {(9, 2): {"off": 60.0}, (10, 1): {"steep": 1e4}}
+        before = job.state()
+        job.step(spike_rig.batch(4 * step + rank, **faults.get((step, rank), {})))
+        skips += [step] * (job.watched.skipped and job.state() == before)
+    return skips, [(f.origin.cause, f.ranks, f.origin.batch_samples) for f in job.watched.findings]

@@ -39,7 +39,9 @@ def article(finding: Finding, magnitudes: Content = None) -> Markup:
 
 
 def _start(origin: Origin) -> str:
-    return {"rounded": "loss of digits", "differs": "parting"}.get(origin.nature, "birth")
+    return {"rounded": "loss of digits", "differs": "parting", "spiked": "spike"}.get(
+        origin.nature, "birth"
+    )
 
 
 def _sides(finding: Finding) -> Content:

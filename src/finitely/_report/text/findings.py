@@ -69,6 +69,7 @@ def heading(origin: Origin, counts_steps: bool, ranks: Sequence[int] = ()) -> st
         "unrepeated": once,
         "rounded": "Lost",
         "differs": "Parted",
+        "spiked": "Jumped",
     }
     action = {
         "forward": f"in {op}",
@@ -82,7 +83,7 @@ def heading(origin: Origin, counts_steps: bool, ranks: Sequence[int] = ()) -> st
         "" if counts_steps or origin.iteration is None else f"in iteration {origin.iteration}",
         action[origin.phase],
         f"in {origin.values}" if origin.nature == "rounded" else "",
-        f"in {_module(origin)}" if origin.module else "",
+        f"in {_module(origin)}" if origin.module and origin.nature != "spiked" else "",
     )
     return f"{verb.get(origin.nature, 'Arrived')} {', '.join(filter(None, parts))}"
 

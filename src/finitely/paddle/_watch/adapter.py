@@ -93,6 +93,13 @@ class Adapter(adapter.Adapter):
     def loss_scale(self) -> float | None:
         return None if self._scaler is None else _internals.loss_scale(self._scaler)
 
+    def scale_in_place(self) -> Tensor | float:
+        return 1.0 if self._scaler is None else _internals.held_scale(self._scaler)
+
+    def after_forward(self, module: Layer, hook: Function) -> Callable[[], object]:
+        remove: Callable[[], object] = module.register_forward_post_hook(hook).remove
+        return remove
+
     @contextmanager
     def replaying(self) -> Iterator[None]:
         copies = {name: g.detach().clone() for name, g in self.gradients().items() if g.is_dense()}

@@ -12,6 +12,7 @@ from paddle import Tensor
 from finitely._core.formats import NON_FINITE
 from finitely.paddle import _collectives as collectives
 from finitely.paddle import _scans as scans
+from finitely.paddle._watch import norms
 
 Value = TypeVar("Value")
 
@@ -32,6 +33,19 @@ class Ranks:
     def any_bad(self, tensors: Sequence[Tensor], known: bool) -> bool:
         is_bad = known or scans.kinds_of_all(tensors, NON_FINITE) != 0
         return is_bad if self.size == 1 else collectives.on_any_rank(is_bad, self._group)
+
+    def measure(
+        self,
+        gradients: Sequence[Tensor],
+        scanned: Sequence[Tensor],
+        known: bool,
+        numbers: Sequence[Tensor | float],
+    ) -> tuple[list[float], list[list[float]]]:
+        squares, means = norms.squares_and_means(gradients, numbers)
+        row = [float(known or scans.kinds_of_all(scanned, NON_FINITE) != 0), sum(squares), *means]
+        if self.size == 1:
+            return squares, [row]
+        return squares, collectives.gather(paddle.to_tensor(row, "float64"), self._group).tolist()
 
     def gather(self, value: Value) -> list[Value]:
         if self.size == 1:

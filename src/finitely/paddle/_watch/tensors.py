@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -74,6 +74,23 @@ class Tensors:
         picked = [buffers.plain(row[:: stride_for(len(row))]).astype("float32") for row in flat]
         ends = np.cumsum([len(sample) for sample in picked])
         return np.split(paddle.concat(picked).numpy(), ends[:-1])
+
+    def is_dense_float(self, value: object) -> bool:
+        if not (isinstance(value, Tensor) and value.is_dense() and not value.is_dist()):
+            return False
+        return bool(paddle.is_floating_point(value)) and buffers.size(value) > 0
+
+    def dots(self, a: Tensor, b: Tensor) -> Array:
+        with _internals.without_auto_cast():
+            products = buffers.plain(a).astype("float32") * buffers.plain(b).astype("float32")
+            rows = products.sum(-1) if products.ndim > 1 else products
+            return np.asarray(rows.abs().reshape([len(rows), -1]).sum(1).numpy(), np.float64)
+
+    def on_gradient(self, tensor: Tensor, hook: Callable[[Tensor], None]) -> bool:
+        if tensor.stop_gradient or tensor.is_leaf:  # a hook on a leaf would outlive the replay
+            return False
+        tensor.register_hook(lambda g: hook(g) if self.is_dense_float(g) else None)
+        return True
 
     def metadata(self, tensor: Tensor) -> dict[str, Any]:
         return {"on_host": buffers.on_host(tensor), "stop_gradient": tensor.stop_gradient}

@@ -48,7 +48,7 @@ def kinds(tensor: torch.Tensor, enough: int = 0) -> int:
     pattern = _PATTERNS.get(tensor.dtype)
     if pattern is None:
         return 0
-    if address := _dense_address(tensor):
+    if address := dense_address(tensor):
         found = scan_dense(pattern, address, tensor.nbytes, enough)
         if not (found & INF and (tensor.is_neg() or tensor.is_conj())):
             return found
@@ -89,7 +89,7 @@ def kinds_of_all(tensors: Iterable[torch.Tensor], enough: int = 0) -> int:
         pattern = _PATTERNS.get(tensor.dtype)
         if pattern is None:
             continue
-        if (address := _dense_address(tensor)) and not (tensor.is_neg() or tensor.is_conj()):
+        if (address := dense_address(tensor)) and not (tensor.is_neg() or tensor.is_conj()):
             spans.append(dense_span(pattern, address, tensor.nbytes))
             alive.append(tensor)
             continue
@@ -200,7 +200,7 @@ def _summarize_part(tensor: torch.Tensor, cpu_kernel: bool) -> Summary:
     return device_scans.summarize(tensor)
 
 
-def _dense_address(tensor: torch.Tensor) -> int:
+def dense_address(tensor: torch.Tensor) -> int:
     """The address of an ordinary contiguous CPU tensor, and 0 for any other."""
     try:
         if type(tensor) in PLAIN_TYPES and tensor.is_cpu and tensor.is_contiguous():

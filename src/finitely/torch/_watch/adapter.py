@@ -130,6 +130,18 @@ class Adapter(adapter.Adapter):
     def loss_scale(self) -> float | None:
         return None if self._scaler is None else self._scaler.get_scale()
 
+    def scale_in_place(self) -> Tensor | float:
+        return 1.0 if self._scaler is None else _internals.held_scale(self._scaler)
+
+    def is_sharded(self) -> bool:
+        has_shards = (hasattr(p, "to_local") for p in self.parameters().values())
+        return bool(self._fsdp_devices) or any(has_shards)
+
+    def after_forward(self, module: Module, hook: Function) -> Callable[[], object]:
+        if isinstance(module, torch.jit.ScriptModule):  # it takes no hooks
+            return lambda: None
+        return module.register_forward_hook(hook).remove
+
     @contextmanager
     def replaying(self) -> Iterator[None]:
         with ExitStack() as stack:

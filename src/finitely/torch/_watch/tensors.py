@@ -13,6 +13,7 @@ from finitely._guard.framework import Array
 from finitely._watch.movement import stride_for
 from finitely.torch import _internals
 from finitely.torch._scans import host as scans
+from finitely.torch._scans.device import PIECE
 
 _NOT_DATA = (torch.nn.Parameter, torch.nn.Module, torch.optim.Optimizer, torch.amp.GradScaler)
 
@@ -92,6 +93,28 @@ class Tensors:
             ends = np.cumsum([len(sample) for sample in here.values()])
             found.update(zip(here, np.split(joined, ends[:-1]), strict=True))
         return [found[n] for n in range(len(picked))]
+
+    def is_dense_float(self, value: object) -> bool:
+        if not isinstance(value, Tensor) or type(value) not in scans.PLAIN_TYPES or value.is_nested:
+            return False
+        return value.layout == torch.strided and value.is_floating_point() and value.numel() > 0
+
+    def dots(self, a: Tensor, b: Tensor) -> Array:
+        # In pieces, since these may be the logits of a language model.
+        count = max(PIECE * len(a) // a.numel(), 1)
+        pairs = zip(a.detach().split(count), b.detach().split(count), strict=True)
+        sums = []
+        for left, right in pairs:
+            products = left.float() * right.float()
+            rows = products.sum(-1) if products.ndim > 1 else products
+            sums.append(rows.abs().reshape(len(rows), -1).sum(1))
+        return scans.as_array(torch.cat(sums)).astype(np.float64)
+
+    def on_gradient(self, tensor: Tensor, hook: Callable[[Tensor], None]) -> bool:
+        if tensor.grad_fn is None:  # a hook on a leaf would outlive the replay
+            return False
+        tensor.register_hook(lambda g: hook(g) if self.is_dense_float(g) else None)  # type: ignore[no-untyped-call]
+        return True
 
     def metadata(self, tensor: Tensor) -> dict[str, Any]:
         return {

@@ -1,0 +1,1 @@
+"""Steps whose loss or gradient norm is finite, but far above its recent range."""
