@@ -1,6 +1,7 @@
 import functools
 import math
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -413,3 +414,30 @@ def test_compiled_code_stays_compiled(compiled, make_optimizer):
     with torch.compiler.set_stance("fail_on_recompile"):
         assert step() == warm
     assert min(warm) > 0
+
+
+def test_a_model_that_changes_after_some_steps_is_still_watched():
+    job = Job(on_harm="skip")
+    job.step(batch())
+    job.model.head = torch.nn.Linear(8, 2)
+    job.model.head.bias.register_hook(lambda gradient: gradient / 0)
+    job.model.body.register_buffer("calls", torch.zeros(()))
+    job.model.body.register_forward_pre_hook(lambda body, _: (body.calls.add_(1), None)[1])
+    job.step(batch())
+    assert job.watched.skipped and job.model.body.calls == 0
+    assert job.watched.findings[0].harm.bad_gradients == ["head.bias"]
+
+
+def test_a_replay_starts_from_numpys_spare_normal():
+    """Every other normal is the spare of a pair, and is drawn without touching the generator."""
+    model, draws = torch.nn.Linear(1, 1), []
+
+    @finitely.watch(model, torch.optim.SGD(model.parameters()), "warn")
+    def draw():
+        draws.append(np.random.randn())
+        return float("nan")
+
+    np.random.seed(0)
+    for _ in range(4):
+        draw()
+    assert draws[::2] == draws[1::2] == np.random.RandomState(0).randn(4).tolist()

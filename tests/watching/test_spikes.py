@@ -52,11 +52,11 @@ def test_a_cross_entropy_from_3_to_108_names_the_sample_and_the_module():
 
     for step in range(12):
         x, labels = torch.randn(8, 8) / 10, torch.randint(19, (8,))
-        x[6] *= 7000 if step == 11 else 1
+        x[6] *= 10500 if step == 11 else 1
         optimizer.zero_grad()
         loss = fit(x, labels).item()
         optimizer.step()
-        assert loss > 90 if step == 11 else 2.7 < loss < 3.3
+        assert 100 < loss < 115 if step == 11 else 2.7 < loss < 3.3
     (finding,) = fit.findings
     assert (finding.origin.batch_samples, finding.origin.module) == ((6,), "out")
     norm = torch.nn.utils.get_total_norm([p.grad for p in model.parameters()])

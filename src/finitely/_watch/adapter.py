@@ -129,7 +129,7 @@ class Adapter(ABC):
         self.models, self.optimizers = models, optimizers
         self.given = [*models, *optimizers, scaler]  # before a subclass unwraps any
 
-    def modules(self) -> Iterator[tuple[str, Module]]:
+    def modules(self) -> Iterable[tuple[str, Module]]:
         """Each module with the prefix of its tensors' names. Wrappers add nothing to a prefix."""
         seen = set()
         stack = [(f"{n}." * (len(self.models) > 1), m) for n, m in enumerate(self.models)][::-1]
@@ -156,9 +156,12 @@ class Adapter(ABC):
         return {name: p for name, p in named.values() if self.is_weight(name, p)}
 
     def buffers(self) -> dict[str, Tensor]:
+        return self._buffers_of(self.modules())
+
+    def _buffers_of(self, modules: Iterable[tuple[str, Module]]) -> dict[str, Tensor]:
         return {
             prefix + name: buffer
-            for prefix, module in self.modules()
+            for prefix, module in modules
             for name, buffer in self.own_buffers(module)
         }
 

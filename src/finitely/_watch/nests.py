@@ -22,14 +22,20 @@ ATOMS = frozenset({type(None), bool, int, float, str})
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
 
 
-def copied(value: Any, tensors: Tensors) -> Any:
+def copied(value: Any, tensors: Tensors, memo: dict[int, Any]) -> Any:
     """A copy that is safe from a function that changes its inputs. Other objects are shared."""
+    if type(value) in ATOMS:
+        return value
+    if tensors.is_tensor(value):
+        if id(value) not in memo:
+            memo[id(value)] = _copy_leaf(value, tensors)
+        return memo[id(value)]
 
     def mutable_children(value: Any) -> nests.Items | None:
         items = children(value, tensors)
         return None if items is None else [pair for pair in items if type(pair[1]) not in ATOMS]
 
-    return nests.map_leaves(lambda leaf: _copy_leaf(leaf, tensors), value, mutable_children, {})
+    return nests.map_leaves(lambda leaf: _copy_leaf(leaf, tensors), value, mutable_children, memo)
 
 
 def leaves(value: Any, name: str, tensors: Tensors, seen: set[int]) -> Iterator[tuple[str, Any]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,8 +20,36 @@ class Inputs(NamedTuple):
     kwargs: dict[str, Any]
 
     def copy(self, adapter: Adapter) -> Inputs:
-        inputs: Inputs = nests.copied(self, adapter.tensors)
-        return inputs
+        memo: dict[int, Any] = {}  # an object that is passed twice stays one object
+        args = [nests.copied(value, adapter.tensors, memo) for value in self.args]
+        kwargs = {n: nests.copied(value, adapter.tensors, memo) for n, value in self.kwargs.items()}
+        return Inputs(tuple(args), kwargs)
+
+
+class _NumpyStates:
+    """NumPy copies its state word by word, which takes longer than all else on a small step."""
+
+    _SIZE = 624 * 4 + 4  # the words of MT19937, and the position in them
+
+    def __init__(self) -> None:
+        self._last: tuple[bytes, Any] = b"", None
+
+    def now(self) -> Any:
+        generator = np.random.get_bit_generator()
+        if type(generator) is not np.random.MT19937:
+            return np.random.get_state(legacy=False)
+        words = ctypes.string_at(generator.ctypes.state_address, self._SIZE)
+        known, state = self._last
+        if words != known or state["has_gauss"]:  # a spare normal is used without a new word
+            state = np.random.get_state(legacy=False)
+            self._last = words, state
+        return state
+
+    def forget(self) -> None:
+        self._last = b"", None
+
+
+_numpy_states = _NumpyStates()
 
 
 class RandomState(NamedTuple):
@@ -30,7 +59,7 @@ class RandomState(NamedTuple):
 
     @classmethod
     def now(cls, adapter: Adapter) -> RandomState:
-        return cls(random.getstate(), np.random.get_state(legacy=False), adapter.random_state())
+        return cls(random.getstate(), _numpy_states.now(), adapter.random_state())
 
     def restore(self, adapter: Adapter) -> None:
         random.setstate(self.python)
@@ -54,6 +83,7 @@ class Snapshot(NamedTuple):
 @contextmanager
 def preserving_state(adapter: Adapter) -> Iterator[None]:
     """Afterwards the buffers and the random state are as they were."""
+    _numpy_states.forget()  # `set_state` may have brought a spare normal back
     present = Snapshot.now(adapter)
     try:
         yield

@@ -422,6 +422,20 @@ def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
+def members(modules: list[torch.nn.Module]) -> list[Any]:
+    """The class of each, and the names and values of its children and parameters."""
+    found: list[Any] = []
+    for module in modules:
+        found.append(type(module))
+        if children := module._modules:
+            found += children
+            found += children.values()
+        if parameters := module._parameters:
+            found += parameters
+            found += parameters.values()
+    return found
+
+
 def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
     return module._buffers
 

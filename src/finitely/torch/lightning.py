@@ -82,7 +82,9 @@ class WatchCallback(Callback):
             return loss
 
         never_stepped = torch.optim.SGD(module.parameters())
-        return watch(module, never_stepped)(training_step).replay(path, **arguments)
+        # A module that has been fitted refuses to log outside its trainer's loop.
+        with patched(module, "log", lambda log: lambda *args, **kwargs: None):
+            return watch(module, never_stepped)(training_step).replay(path, **arguments)
 
     def _watching(self, trainer: Trainer, make_closure: Function) -> Function:
         def training_step(position: int, **inputs: Any) -> Any:

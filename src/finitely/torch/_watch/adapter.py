@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -19,6 +19,7 @@ from finitely._precision.causes import KEEP_WEIGHTS
 from finitely._watch import adapter
 from finitely.torch import _internals, _optimizers
 from finitely.torch._watch import gradients, steps, updates
+from finitely.torch._watch.layouts import Layout
 from finitely.torch._watch.ranks import Ranks
 from finitely.torch._watch.tensors import Tensors, local, overwrite
 
@@ -42,17 +43,47 @@ class Adapter(adapter.Adapter):
         super().__init__(models, optimizers, scaler)
         # Accelerate's wrapper updates the scaler, so it must run even in a skipped step.
         self.optimizers = [o.optimizer if _internals.is_accelerated(o) else o for o in optimizers]
+        self._layout: Layout | None = None
+        self._walks = False  # no layout is kept for these models
         self.tensors, self.ranks = Tensors(self.devices), Ranks(models, group, self.devices)
         self._scaler = scaler if scaler is not None and scaler.is_enabled() else None
         # FSDP may keep all parameters on the host between calls.
         fsdp_devices = (_internals.fsdp_device(module) for _, module in self.modules())
         self._fsdp_devices = dict.fromkeys(filter(None, fsdp_devices))
 
+    def _current_layout(self) -> Layout | None:
+        if self._walks or (self._layout is not None and self._layout.is_current()):
+            return self._layout
+        self._layout, self._walks = None, True
+        modules = list(super().modules())
+        if Layout.can_describe(modules):
+            self._layout = Layout(modules, super().parameters(), self.optimizers)
+            self._walks = False
+        return self._layout
+
+    def modules(self) -> Iterable[tuple[str, Module]]:
+        layout = self._current_layout()
+        return super().modules() if layout is None else layout.modules
+
+    def parameters(self) -> dict[str, Tensor]:
+        layout = self._current_layout()
+        return super().parameters() if layout is None else dict(layout.parameters)
+
+    def buffers(self) -> dict[str, Tensor]:
+        return self._buffers_of(self._buffer_owners())
+
+    def _buffer_owners(self) -> list[tuple[str, Module]]:
+        return [pair for pair in self.modules() if _internals.own_buffers(pair[1])]
+
     def devices(self) -> list[torch.device]:
         """The accelerators that the models compute on, that of the first parameter first."""
-        tensors = [p for model in self.models for p in model.parameters()]
-        tensors += [p for optimizer in self.optimizers for p in self.parameters_of(optimizer)]
-        found = dict.fromkeys(tensor.device for tensor in tensors if not tensor.is_cpu)
+        tensors: Iterable[Tensor]
+        if (layout := self._current_layout()) is not None:
+            tensors = layout.parameters.values()
+        else:  # `parameters` would leave out the lazy ones
+            tensors = [p for model in self.models for p in model.parameters()]
+            tensors += [p for optimizer in self.optimizers for p in self.parameters_of(optimizer)]
+        found = {tensor.device: None for tensor in tensors if not tensor.is_cpu}
         return [d for d in found | self._fsdp_devices if d.type not in ("cpu", "meta")]
 
     def model_parameters(self) -> Iterator[tuple[str, Tensor]]:
@@ -71,12 +102,13 @@ class Adapter(adapter.Adapter):
         return [(name, b) for name, b in buffers if b is not None and not is_lazy(b)]
 
     def save_buffers(self) -> adapter.SavedBuffers:
-        buffers = self.buffers()
+        holders = self._buffer_owners()
+        buffers = self._buffers_of(holders)
         copies = {name: local(buffer).clone() for name, buffer in buffers.items()}
         # A module may replace a buffer, and keep a number beside it, such as a cache's length.
         owners = [
             (module, dict(slots.items()), _internals.own_numbers(module))
-            for _, module in self.modules()
+            for _, module in holders
             if (slots := _internals.own_buffers(module)) and not any(map(is_lazy, slots.values()))
         ]
 
@@ -92,6 +124,8 @@ class Adapter(adapter.Adapter):
         return adapter.SavedBuffers(copies, restore)
 
     def gradients(self) -> dict[str, Tensor]:
+        if (layout := self._current_layout()) is not None:
+            return {name: g for name, p in layout.parameters.items() if (g := p.grad) is not None}
         found = ((name, getattr(*slot)) for name, slot in gradients.slots(self))
         return {name: gradient for name, gradient in found if gradient is not None}
 
