@@ -1,3 +1,4 @@
+import functools
 import math
 import random
 
@@ -5,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from torch.utils.checkpoint import checkpoint
 
 import finitely
 from finitely._report.schema import finding_to_json
@@ -29,7 +31,7 @@ def test_a_spike_is_skipped_explained_saved_and_replayed(tmp_path, caplog, fault
     origin = finding.origin
     assert (origin.cause, origin.step, origin.batch_samples) == (cause, 10, (5,))
     assert (origin.module, finding.harm.rule) == ("head", "spike")
-    assert "Sample 5 of the batch" in caplog.text and "grew in head" in finding._repr_html_()
+    assert "Sample 5 of the batch" in caplog.text and "module head" in finding._repr_html_()
     assert finding_to_json(finding)["origin"]["batch_samples"] == [5]
 
     path, fresh = tmp_path / "step-000010.safetensors", job().watched
@@ -69,7 +71,7 @@ def test_a_warning_leaves_the_run_as_it_is():
         np.random.seed(0)
         run = job(spikes="warn")
         run.model.register_forward_pre_hook(
-            lambda *_: (random.random(), np.random.randn()) and None
+            lambda *_: (random.random(), np.random.randn(), None)[2]
         )
         for step in range(14):
             run.step(batch(step, off=60.0 * (step in (9, 12))), batch(-step), watched=watched)
@@ -135,10 +137,28 @@ def test_a_norm_that_overflows_is_a_spike_and_no_nan(dtype):
     assert "The samples are not known" in str(fit.findings[0])
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("kind", ["compiled", "checkpointed", "scripted"])
+def test_samples_in_models_that_run_in_other_ways(kind):
+    def checkpointed(model):
+        model.forward = functools.partial(checkpoint, model.forward, use_reentrant=False)
+        return model
+
+    compiled = functools.partial(torch.compile, backend="eager")
+    wrap = {"compiled": compiled, "checkpointed": checkpointed, "scripted": torch.jit.script}[kind]
+    run = warmed_up(wrap=wrap, spikes="skip")
+    run.step(batch(10, off=60.0))
+    (finding,) = run.watched.findings
+    assert finding.origin.batch_samples == (() if kind == "scripted" else (5,))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        run.step(batch(11))
+    assert not run.watched.skipped
+
+
 def test_a_nan_gradient_is_still_harm():
+    run = warmed_up(spikes="warn")
+    run.model.head.bias.register_hook(lambda gradient: gradient / 0)
     with pytest.raises(finitely.NonFiniteError):
-        run = warmed_up(spikes="warn")
-        run.model.head.bias.register_hook(lambda gradient: gradient / 0)
         run.step(batch(10))
 
 

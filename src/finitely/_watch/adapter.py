@@ -66,7 +66,7 @@ class Tensors(Protocol):
     def is_dense_float(self, value: object) -> bool: ...
 
     def dots(self, a: Tensor, b: Tensor) -> Array:
-        """For each index of the first axis, the sum of the sizes of the last axis's dot products."""
+        """For each index of the first axis, the absolute dot products along the last, summed."""
 
     def on_gradient(self, tensor: Tensor, hook: Callable[[Tensor], None]) -> bool:
         """Show the tensor's gradient to `hook` in the backward pass. False if it will have none."""

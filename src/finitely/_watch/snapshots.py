@@ -35,7 +35,7 @@ class _NumpyStates:
         self._last: tuple[bytes, Any] = b"", None
 
     def now(self) -> Any:
-        generator = np.random.get_bit_generator()
+        generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
         if type(generator) is not np.random.MT19937:
             return np.random.get_state(legacy=False)
         words = ctypes.string_at(generator.ctypes.state_address, self._SIZE)

@@ -20,7 +20,8 @@ _ITEM_SIZES = dict(zip(STORAGES, (2, 2, 4, 8), strict=True))
 
 def sums_of_squares(storage: str, runs: Sequence[tuple[int, int]]) -> list[float]:
     """For each address and count of adjacent elements. The caller keeps the arrays alive."""
-    pieces, owners, work, size = [], [], 0, _ITEM_SIZES[storage]
+    pieces: list[int] = []
+    owners, work, size = [], 0, _ITEM_SIZES[storage]
     for owner, (address, count) in enumerate(runs):
         work += count * size
         for start in range(0, count, _PIECE):

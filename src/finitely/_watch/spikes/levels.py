@@ -10,7 +10,7 @@ from finitely._watch.symptoms import Checker, Loss
 
 
 class Levels(NamedTuple):
-    """Of mean losses, without a loss scale. All but `names` and `squares` are alike on all ranks."""
+    """Of mean losses, without a loss scale. Only `names` and `squares` differ among ranks."""
 
     loss: float  # the highest of any rank, or 0 if there is none
     position: int  # of that rank in its group

@@ -113,7 +113,7 @@ class Tensors:
     def on_gradient(self, tensor: Tensor, hook: Callable[[Tensor], None]) -> bool:
         if tensor.grad_fn is None:  # a hook on a leaf would outlive the replay
             return False
-        tensor.register_hook(lambda g: hook(g) if self.is_dense_float(g) else None)  # type: ignore[no-untyped-call]
+        tensor.register_hook(lambda g: hook(g) if self.is_dense_float(g) else None)
         return True
 
     def metadata(self, tensor: Tensor) -> dict[str, Any]:

@@ -26,7 +26,8 @@ class TrainerLogs:
     """
 
     def __init__(self, history: Sequence[Mapping[str, Any]]) -> None:
-        self._before = next((one for one in reversed(history) if f"{PREFIX}spikes" in one), {})
+        counted = (entry for entry in reversed(history) if f"{PREFIX}spikes" in entry)
+        self._before: Mapping[str, Any] = next(counted, {})
         self._added: list[Tensor] = []  # by the calls of this step
         self._last_was_skipped = False
         # The numbers of steps, by whether they were skipped.
