@@ -199,7 +199,7 @@ def test_on_a_device_a_clean_step_still_waits_once(accelerator, tmp_path):
 
 
 @pytest.mark.exhaustive
-def test_distilgpt2_has_no_spike_until_a_sample_is_mislabelled():
+def test_distilgpt2_has_no_spike_until_a_sample_has_the_wrong_weight():
     name = "distilbert/distilgpt2"
     text = (ROOT / "examples" / "corpus.txt").read_text(encoding="utf-8")
     tokens = torch.tensor(transformers.AutoTokenizer.from_pretrained(name)(text).input_ids)
@@ -208,21 +208,20 @@ def test_distilgpt2_has_no_spike_until_a_sample_is_mislabelled():
     schedule = transformers.get_linear_schedule_with_warmup(optimizer, 12, 40)
 
     @finitely.watch(model, optimizer, spikes="skip")
-    def fit(ids, labels):
-        loss = model(ids, labels=labels).loss
+    def fit(ids, weights):
+        logits = model(ids).logits[:, :-1].transpose(1, 2)
+        losses = torch.nn.functional.cross_entropy(logits, ids[:, 1:], reduction="none")
+        loss = (losses.mean(1) * weights).mean()
         loss.backward()
         return loss
 
     for _ in range(40):
         ids = windows[torch.randint(len(windows), (4,))]
         optimizer.zero_grad()
-        fit(ids, ids)
+        fit(ids, torch.ones(4))
         optimizer.step()
         schedule.step()
     assert not fit.findings
-    labels = ids.clone()
-    with torch.no_grad():
-        labels[2, 1:] = model(ids[2:3]).logits[0, :-1].argmin(-1)
     optimizer.zero_grad()
-    fit(ids, labels)
+    fit(ids, torch.tensor([1.0, 1.0, 140.0, 1.0]))
     assert fit.skipped and fit.findings[0].origin.batch_samples == (2,)

@@ -195,6 +195,10 @@ class Adapter(ABC):
         """`function`, hidden from a compiler that traces its caller."""
         return function
 
+    def is_in_backward(self) -> bool:
+        """False if the framework cannot tell."""
+        return False
+
     def is_sharded(self) -> bool:
         """Whether the ranks hold parts of the gradients, and not copies."""
         return False

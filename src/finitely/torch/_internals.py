@@ -590,3 +590,7 @@ def allows_tf32(for_matmul: bool) -> bool:
         return bool((torch.backends.cuda.matmul if for_matmul else torch.backends.cudnn).allow_tf32)
     owner: Any = torch.backends.cuda.matmul if for_matmul else torch.backends.cudnn.conv  # type: ignore[attr-defined]
     return bool(owner.fp32_precision == "tf32")
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1

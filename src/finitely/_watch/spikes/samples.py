@@ -45,6 +45,7 @@ class SampleMeter:
         self._size: int = max(sizes, key=sizes.__getitem__, default=0)
         self._in_output, self._in_error, self._in_gradients = np.zeros((3, self._size))
         self._latest: tuple[object, Tensor] | None = None  # a token, and the last output's values
+        self._followed_forward = False
 
     @contextmanager
     def measuring(self) -> Iterator[None]:
@@ -92,7 +93,11 @@ class SampleMeter:
                 self._in_error += self._tensors.dots(gradient, gradient)
 
         if self._tensors.on_gradient(output, arrived):
-            self._latest = token, output
+            # Checkpointing runs modules again in the backward pass, and those are not the last.
+            is_again = self._adapter.is_in_backward()
+            self._followed_forward |= not is_again
+            if not (is_again and self._followed_forward):
+                self._latest = token, output
 
     def _batch_in(self, value: Any) -> Tensor | None:
         if isinstance(value, tuple | list) and value:

@@ -32,6 +32,7 @@ class Adapter(adapter.Adapter):
     keeping_updates = KEEP_WEIGHTS
 
     wrapped_child = staticmethod(_internals.wrapped_child)
+    is_in_backward = staticmethod(_internals.is_in_backward)
     parameters_of = staticmethod(_optimizers.parameters_of)
     optimizer_state = staticmethod(_optimizers.optimizer_state)
     rounded_updates = staticmethod(updates.rounded_updates)
