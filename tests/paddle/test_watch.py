@@ -146,9 +146,9 @@ def test_lost_updates_are_warned_of_unless_there_are_master_weights(multi_precis
 
 
 @pytest.mark.parametrize("spikes", ["skip", "warn"])
-def test_a_spike_names_its_sample_and_is_replayed(tmp_path, spikes):
+def test_a_spike_names_its_sample_and_is_replayed(tmp_path, make_scaler, spikes):
     def job(**options):
-        return Job(paddle.amp.GradScaler(init_loss_scaling=64.0), **options)
+        return Job(make_scaler(64.0), **options)
 
     data, gains = batches(12), np.ones((6, 1), "float32")
     gains[4] = 1e6

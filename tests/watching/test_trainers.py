@@ -233,6 +233,18 @@ class TestLightning:
         assert again.origin.batch_samples == (5,)
         assert run(2, checkpoint)[0] == [[21, 1, 2], [23, 2, 2]]
 
+    def test_a_spike_that_is_only_warned_of_changes_nothing(self):
+        def run(*callbacks):
+            module = Module()
+            module.net.register_forward_hook(
+                lambda _, x, loss: loss * (1, 1e3)[len(module.states) == 18]
+            )
+            return fit(module, [None] * 22, list(callbacks), accumulate_grad_batches=2)
+
+        callback = WatchCallback(spikes="warn")
+        assert run(callback) == run()
+        assert [finding.origin.step for finding in callback.findings] == [9]
+
     def test_it_raises_by_default(self):
         with pytest.raises(finitely.NonFiniteError) as caught:
             fit(Module(), [None, "forward"], [WatchCallback()])

@@ -85,7 +85,7 @@ def _samples(part: RankPart) -> str:
     if part.error:
         return f"The samples are not known, since the replay raised {part.error}"
     if not size:
-        return "The samples are not known: no module's output has the batch along its first axis."
+        return "The samples are not known: no hook saw an output with the batch on its first axis."
     if size == 1:
         return "The batch has one sample."
     if not samples:

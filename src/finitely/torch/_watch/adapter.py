@@ -55,7 +55,7 @@ class Adapter(adapter.Adapter):
     def _current_layout(self) -> Layout | None:
         if self._walks or (self._layout is not None and self._layout.is_current()):
             return self._layout
-        self._layout, self._walks = None, True
+        self._layout, self._walks = None, True  # `super().parameters` comes back here
         modules = list(super().modules())
         if Layout.can_describe(modules):
             self._layout = Layout(modules, super().parameters(), self.optimizers)
