@@ -1,6 +1,7 @@
 """`stored/` holds a report of each kind in each released format. Never edit or remove one.
 
-The first release wrote them all, except `checked`, `shown` and `sources`, with later fields.
+The first release wrote them all, except `checked`, `shown`, `sources` and `spike`, with later
+fields.
 """
 
 import json

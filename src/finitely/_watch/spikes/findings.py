@@ -128,7 +128,8 @@ def _grown_modules(parts: Sequence[RankPart]) -> list[_Grown]:
 def _modules(modules: Sequence[_Grown]) -> Iterator[str]:
     if modules:
         described = (
-            f"module {name} ({share:.0%}: {words.magnitude(norm)}, usually {words.magnitude(usual)})"
+            f"module {name} ({share:.0%}: {words.magnitude(norm)}, "
+            f"usually {words.magnitude(usual)})"
             for name, share, norm, usual in modules
         )
         yield f"The gradient norm grew in {', '.join(described)}."
