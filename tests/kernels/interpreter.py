@@ -7,7 +7,10 @@ two last places, and the first flushes subnormal results to 0. NumPy does neithe
 import dataclasses
 
 import numpy as np
+import triton.language as tl
 from triton.runtime.interpreter import InterpretedFunction, interpreter_builder
+
+from finitely._kernels.triton import pieces
 
 
 def _nudged(exact, operand):
@@ -37,7 +40,9 @@ def approximate_arithmetic(monkeypatch):
 
 def skip_needless_work(monkeypatch):
     """A launch patches the language for its kernel. Doing so again at each call of a helper, and
-    making overflow checks that only debug mode looks at, is most of the interpreter's time."""
+    making overflow checks that only debug mode looks at, is most of the interpreter's time.
+    And it runs one program at a time, so a piece of a row would wait in vain for the others."""
+    monkeypatch.setattr(pieces, "_PATIENCE", tl.constexpr(1))
     call, seen = InterpretedFunction.__call__, set()
 
     def call_as_patched(function, *arguments, **options):

@@ -80,7 +80,8 @@ CALLS = {
     "whole rows": lambda: softmax(Layout(4096, 4096, 1), F32, log=True),
     "long rows": lambda: softmax(Layout(1 << 15, 131072, 1), BF16, log=False),
     "one long row": lambda: softmax(Layout(1, 50257, 1), F32, log=True),
-    "widest pieces": lambda: softmax(Layout(4, 262144, 1), BF16, log=True),
+    "wide pieces": lambda: softmax(Layout(4, 1 << 18, 1), BF16, log=True),
+    "widest pieces": lambda: softmax(Layout(4, 1 << 19, 1), BF16, log=True),
     "long rows of float64": lambda: softmax(Layout(3, 32000, 1), F64, log=False),
     "rows that are read twice": lambda: softmax(Layout(2, 1 << 20, 1), F32, log=False),
     "entropy": lambda: entropy(Layout(8192, 151936, 1), BF16),
@@ -110,7 +111,8 @@ def compiling_for(target):
     compiled, run = [], JITFunction.run
 
     def compile_only(kernel, *arguments, warmup, **options):
-        compiled.append((run(kernel, *arguments, warmup=True, **options), options["grid"][0]))
+        launch = options["grid"][0], getattr(arguments[0], "blocks", None)
+        compiled.append((run(kernel, *arguments, warmup=True, **options), *launch))
 
     triton.runtime.driver.set_active(
         SimpleNamespace(
@@ -126,7 +128,7 @@ def compiling_for(target):
         yield compiled
 
 
-def describe(kernel, programs):
+def describe(kernel, programs, blocks):
     find = functools.partial(re.findall, string=kernel.asm.get("ptx") or kernel.asm["amdgcn"])
     if "cubin" in kernel.asm:
         with tempfile.NamedTemporaryFile() as file:
@@ -135,20 +137,22 @@ def describe(kernel, programs):
             tool = triton.knobs.nvidia.cuobjdump.path
             usage = subprocess.check_output([tool, "-res-usage", file.name], text=True)
         registers, spilled = re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()
-        vector_loads = find(r"ld\.global\S*\.(?:v4\.b32|v2\.b64)")
+        vector_bytes = 16 * len(find(r"ld\.global\S*\.(?:v4\.b32|v2\.b64)"))
     else:
         [registers] = find(r"\.vgpr_count:\s+(\d+)")
         [spilled] = find(r"\.private_segment_fixed_size:\s+(\d+)")
-        vector_loads = find(r"_load_dwordx[24] v")
+        vector_bytes = 4 * sum(map(int, find(r"_load_dwordx([24]) v")))
     return {
         "name": kernel.name,
         "programs": programs,
+        "blocks": blocks,
         "threads": kernel.metadata.num_warps * kernel.metadata.warp_size,
         "shared": kernel.metadata.shared,
         "registers": int(registers),
         "spilled": int(spilled),
-        "vector_loads": len(vector_loads),
+        "vector_bytes": vector_bytes,
         "float64": bool(find(r"[._]f64")),
+        "loops": kernel.asm["ttir"].count("scf.for"),
         "asserts": "tt.assert" in kernel.asm["ttir"],
     }
 

@@ -14,13 +14,27 @@ import finitely
 import finitely._kernels.triton as package
 from finitely._kernels import backends
 
-EACH_KERNEL_ONCE = ["sm_90", "whole rows", "every option", "scan of many", "summary", "sketch"]
+EACH_KERNEL_ONCE = [
+    "sm_90",
+    "whole rows",
+    "long rows",
+    "plain loss",
+    "entropy",
+    "scan of many",
+    "summary",
+    "sketch",
+]
+ALIGNED = "whole rows", "long rows", "plain loss", "entropy"
 EVERY_VARIANT = [
     pytest.param([target], marks=pytest.mark.exhaustive) for target in ("sm_90", "gfx942", "sm_80")
 ]
 
 
-@pytest.fixture(scope="module", params=[EACH_KERNEL_ONCE, *EVERY_VARIANT], ids=" ".join)
+@pytest.fixture(
+    scope="module",
+    params=[EACH_KERNEL_ONCE, *EVERY_VARIANT],
+    ids=lambda calls: f"{calls[0]}-{len(calls) - 1 or 'all'}",
+)
 def compiled(request):
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, "-m", "tests.kernels.triton.ahead_of_time", *request.param]
@@ -41,14 +55,30 @@ def test_the_machine_code(compiled):
         assert kernel["asserts"] == is_check, kernel
         assert is_check or not kernel["spilled"], kernel
         # Some GPUs have no float64, and many have little.
-        if kernel["call"] in ("whole rows", "long rows", "every option", "summary", "sketch"):
+        if kernel["call"] in (*ALIGNED, "every option", "summary", "sketch"):
             assert is_check or not kernel["float64"], kernel
-        if kernel["call"] in ("whole rows", "long rows", "plain loss") or "scan" in kernel["call"]:
-            assert is_check or kernel["vector_loads"], kernel
+        if kernel["call"] in ALIGNED or "scan" in kernel["call"]:
+            assert is_check or kernel["vector_bytes"], kernel
 
     forward = compiled["whole rows"][0]
-    assert forward["vector_loads"] * 16 * forward["threads"] == 4096 * 4, "a row is read once"
+    assert forward["vector_bytes"] * forward["threads"] == 4096 * 4, "a row is read once"
     assert len(compiled["scan of many"]) == 1, "32 tensors take one launch"
+
+
+@pytest.mark.parametrize(
+    ("call", "rows", "classes"),
+    [("long rows", 1 << 15, 131072), ("plain loss", 8192, 128256), ("entropy", 8192, 151936)],
+)
+def test_a_long_row_spans_programs_and_is_read_once(compiled, call, rows, classes):
+    *_, forward, backward = compiled[call]
+    is_softmax = call == "long rows"
+    for kernel, arrays in (forward, 1), (backward, 2 if is_softmax else 1):
+        pieces = kernel["programs"] // rows
+        assert pieces >= 16
+        # A softmax has its loads again in one loop, for a program that has waited in vain.
+        assert kernel["loops"] == is_softmax + (kernel["blocks"] > 1)
+        loaded = kernel["vector_bytes"] * kernel["threads"] * kernel["blocks"] // (1 + is_softmax)
+        assert loaded * (pieces - 1) < arrays * classes * 2 <= loaded * pieces, kernel
 
 
 def test_cpu_tensors_need_the_interpreter(monkeypatch):

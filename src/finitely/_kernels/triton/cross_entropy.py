@@ -120,7 +120,8 @@ def cross_entropy_kernel(
 
     total_mass, gap = masses[0], gaps[0]
     if shared is not None:
-        exists &= pieces.publish(extent, shared, partial(state) + (total_mass, gap))  # noqa: RUF005
+        is_last = pieces.publish(extent, shared, partial(state) + (total_mass, gap))  # noqa: RUF005
+        exists = tl.where(is_last, exists, False)  # the interpreter fails on `&` with a scalar
         tops, others = pieces.gathered(extent, shared, 0), pieces.gathered(extent, shared, 1)
         state = merged(tops, others, pieces.gathered(extent, shared, 2), None)
         if DENSE:

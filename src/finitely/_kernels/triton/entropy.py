@@ -99,7 +99,8 @@ def entropy_kernel(
 
     total = gaps[0]
     if shared is not None:
-        exists &= pieces.publish(extent, shared, partial(state) + (total,))  # noqa: RUF005
+        is_last = pieces.publish(extent, shared, partial(state) + (total,))  # noqa: RUF005
+        exists = tl.where(is_last, exists, False)
         tops, others, ties = (
             pieces.gathered(extent, shared, 0),
             pieces.gathered(extent, shared, 1),

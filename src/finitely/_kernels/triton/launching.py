@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -22,30 +23,66 @@ _ABOUT_THE_DEVICE = re.compile(
 )
 
 
-def launch(kernel: Any, programs: int, like: Array, *arguments: Any, **options: Any) -> None:
-    """`options` are the kernel's constants, and Triton's own such as `num_warps`."""
+# A compiled kernel, and the values of its constants in the order of its parameters.
+_compiled: dict[Hashable, tuple[Any, list[Any]]] = {}
+
+
+def launch(
+    kernel: Any,
+    programs: int,
+    like: Array,
+    *arguments: Any,
+    variant: Hashable = None,
+    **options: Any,
+) -> None:
+    """`options` are the kernel's constants, and Triton's own such as `num_warps`.
+
+    A `variant` must determine the options, and all that Triton notes of the arguments. Later
+    launches then skip Triton's search for the compiled kernel, which is most of their time.
+    """
     xp = namespace_of(like)
-    if xp.on_host(like) and not INTERPRETED:
+    if xp.on_host(like) != INTERPRETED:
+        if INTERPRETED:
+            raise CannotLaunch("with TRITON_INTERPRET=1, Triton needs tensors on the CPU")
         raise ValueError(
             "FINITELY_BACKEND=triton needs tensors on a GPU, got one on the CPU; to run the "
             "kernels in Triton's interpreter, start Python with TRITON_INTERPRET=1"
         )
-    if INTERPRETED and not xp.on_host(like):
-        raise CannotLaunch("with TRITON_INTERPRET=1, Triton needs tensors on the CPU")
     if not programs:
         return
-    # Fusion is off so that one formula gives the same bits in every kernel: the backward kernel
-    # compares a capped logit with the maximum that the forward kernel stored.
-    # The interpreter computes with NumPy, which would warn of each Inf and NaN.
-    with xp.device_of(like), np.errstate(all="ignore"):
+    if INTERPRETED:
+        with np.errstate(all="ignore"):  # NumPy would warn of each Inf and NaN
+            kernel[(programs,)](*arguments, **options)
+        return
+    with xp.device_of(like):
         try:
-            if not INTERPRETED:
-                _check_architecture(like.device)
-            kernel[(programs,)](*arguments, enable_fp_fusion=False, **options)
+            _launch_compiled(kernel, programs, like.device, arguments, variant, options)
         except Exception as error:
-            if INTERPRETED or isinstance(error, CannotLaunch) or _is_about_the_device(error):
+            if isinstance(error, CannotLaunch) or _is_about_the_device(error):
                 raise
             raise CannotLaunch(one_line(error)) from error
+
+
+def _launch_compiled(
+    kernel: Any,
+    programs: int,
+    device: object,
+    arguments: tuple[Any, ...],
+    variant: Hashable,
+    options: dict[str, Any],
+) -> None:
+    knobs = triton.knobs
+    key = kernel.fn, device, variant, knobs.runtime.debug, knobs.compilation.instrumentation_mode
+    if known := _compiled.get(key):
+        compiled, constants = known
+        compiled[programs, 1, 1](*arguments, *constants)
+        return
+    _check_architecture(device)
+    # Fusion is off so that one formula gives the same bits in every kernel: the backward kernel
+    # compares a capped logit with the maximum that the forward kernel stored.
+    compiled = kernel[(programs,)](*arguments, enable_fp_fusion=False, **options)
+    if variant is not None and compiled is not None:
+        _compiled[key] = compiled, [options[name] for name in kernel.arg_names[len(arguments) :]]
 
 
 @functools.cache

@@ -4,7 +4,7 @@ The arrays' addresses travel as arguments of the kernel. A table in device memor
 from the host, which waits for the stream and cannot be replayed by a CUDA graph.
 """
 
-import math
+import bisect
 from collections.abc import Mapping, Sequence
 
 import triton
@@ -50,16 +50,20 @@ def log_kinds(arrays: Mapping[int, Array], log: Array) -> None:
 
 
 def _launch(format: formats.Format, members: list[tuple[int, Array]], log: Array) -> None:
-    block, programs = BLOCK_BYTES // format.size, 0
+    size, programs = format.size, 0
+    block = BLOCK_BYTES // size
     entries: list[Entry] = []
     for slot, array in members:
         # Blocks start on a vector's boundary, so the first may begin before the array does.
-        address = getattr(array, "const_data_ptr", array.data_ptr)()  # copies no lazy clone
-        head = address % _VECTOR_BYTES // format.size
-        stop = head + math.prod(array.shape)
-        entries.append(_entry(address - head * format.size, head, stop, slot, programs))
+        # `data_ptr` would copy a lazy clone.
+        address = array.const_data_ptr() if hasattr(array, "const_data_ptr") else array.data_ptr()
+        head = address % _VECTOR_BYTES // size
+        stop = head + array.nbytes // size
+        entries.append(_entry(address - head * size, head, stop, slot, programs))
         programs += -(-stop // block)
-    capacity = next(capacity for capacity in CAPACITIES if capacity >= len(entries))
+    capacity = CAPACITIES[bisect.bisect_left(CAPACITIES, len(entries))]
+    # An address of another width would need another kernel.
+    are_int64 = min(entries)[0] >= 1 << 31 and max(entries)[0] < 1 << 63
     entries += entries[-1:] * (capacity - len(entries))
     launch(
         scan_kernel,
@@ -67,7 +71,8 @@ def _launch(format: formats.Format, members: list[tuple[int, Array]], log: Array
         log,
         log,
         tuple(entries),
-        BITS=_BITS[format.size],
+        variant=(format, capacity) if are_int64 else None,
+        BITS=_BITS[size],
         INFINITY=format.infinity,
         NAN=format.nan,
         EITHER_SIGN=format.nan_has_either_sign,

@@ -100,7 +100,9 @@ def launch_pieces(
         return False
     pieces, like = -(-layout.classes // block), arguments[0]
     extent = Extent(layout.rows, layout.classes, 1, layout.classes, 1, pieces)
-    constants |= {"BLOCK": block, "num_warps": _warps(block * registers)}
+    # Given 16 warps for this size, ptxas spills a few registers.
+    warps = 8 if (block, registers) == (8192, 1) else _warps(block * registers)
+    constants |= {"BLOCK": block, "num_warps": warps}
     launch(
         kernel, layout.rows * pieces, like, extent, _shared(layout, like), *arguments, **constants
     )
