@@ -1,6 +1,7 @@
 """`cross_entropy` with its backward pass. Run as `python -m benchmarks.cross_entropy`.
 
-`torch.compile` needs a C++ compiler.
+A copy is one of the logits into memory that is already in use. Reading them twice and writing a
+gradient moves as many bytes as 1.5 copies. `torch.compile` needs a C++ compiler.
 """
 
 import functools
@@ -35,13 +36,16 @@ def compare(dtype: torch.dtype) -> list[list[str]]:
         "`torch.compile`": torch.compile(functional.cross_entropy, dynamic=False),
     }
     rivals = {name: functools.partial(step, loss, logits, target) for name, loss in losses.items()}
-    times = interleaved(rivals, seconds=6, least_rounds=9)
+    source, room = logits.detach(), torch.empty_like(logits)
+    times = interleaved(rivals | {"copy": lambda: room.copy_(source)}, seconds=6, least_rounds=9)
+    copy = times.pop("copy")
     return [
         [
             str(dtype).removeprefix("torch."),
             name,
             duration(time),
             ratio(time, times["finitely"]),
+            ratio(time, copy),
             ratio(peak_extra_bytes(rivals[name]), logits.nbytes),
         ]
         for name, time in times.items()
@@ -50,7 +54,14 @@ def compare(dtype: torch.dtype) -> list[list[str]]:
 
 def main() -> None:
     print_machine(torch.get_num_threads(), torch=torch.__version__)
-    header = [f"{ROWS}×{CLASSES}", "Loss", "Time", "Against ours", "Extra memory, in logits"]
+    header = [
+        f"{ROWS}×{CLASSES}",
+        "Loss",
+        "Time",
+        "Against ours",
+        "In copies",
+        "Extra memory, in logits",
+    ]
     print_table(
         header, (row for dtype in (torch.float32, torch.bfloat16) for row in compare(dtype))
     )

@@ -203,3 +203,19 @@ def test_a_paddle_program_never_imports_torch(tmp_path):
     run = fresh("-m", "finitely", "run", "--ignore", "*", script, folder=tmp_path)
     assert run.code == 0, run.err
     assert "inside itself" not in run.err
+
+
+@pytest.mark.parametrize("backend", ["cpu", "portable"])
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float64", 1e-12), ("bfloat16", 8e-3)])
+@pytest.mark.parametrize("factors", [(1.0, 0.0), (0.0, 1.0), (-0.5, 2.0)])
+def test_log_prob_and_entropy(factors, dtype, tolerance, backend, monkeypatch):
+    monkeypatch.setenv("FINITELY_BACKEND", backend)
+    x, target = leaf(2, 70, 3, dtype=dtype), np.array([[0, -100, 69], [5, 6, 7]])
+    values, options = x.astype("float64").numpy(), {"axis": 1, "temperature": 0.7}
+    results = finitely.log_prob_and_entropy(x, paddle.to_tensor(target), **options)
+    expected = reference.log_prob_and_entropy(values, target, **options)
+    np.testing.assert_allclose(paddle.stack(results), expected, rtol=min(tolerance, 2e-5))
+    sum(f * result.sum() for f, result in zip(factors, results, strict=True) if f).backward()
+    slopes = reference.log_prob_and_entropy_gradient(values, target, factors, **options)
+    assert x.grad.dtype == x.dtype
+    np.testing.assert_allclose(x.grad.astype("float64"), slopes, tolerance, tolerance / 100)

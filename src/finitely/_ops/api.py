@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import sys
+from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 from finitely._core import frameworks
@@ -14,6 +16,7 @@ from finitely._ops.losses import reduce_loss
 from finitely._ops.row_ops import RowOp
 
 Array = TypeVar("Array")
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def log_softmax(
@@ -38,6 +41,22 @@ def logsumexp(x: Array, axis: int = -1, *, keepdims: bool = False, dim: int | No
     return _reduce_rows(row_ops.LOGSUMEXP, x, axis, dim, keepdims)
 
 
+def _not_for_transformers(loss: Function) -> Function:
+    """Python's own error would only complain of an argument."""
+
+    @functools.wraps(loss)
+    def checked(*arguments: Any, **options: Any) -> Any:
+        if "vocab_size" in options:
+            raise TypeError(
+                "cross_entropy takes no vocab_size, and does not shift labels. For a model of "
+                "transformers, set model.loss_function = finitely.torch.causal_lm_loss"
+            )
+        return loss(*arguments, **options)
+
+    return cast(Function, checked)
+
+
+@_not_for_transformers
 def cross_entropy(
     logits: Array,
     target: Any,
