@@ -186,6 +186,24 @@ def test_a_dispatch_mode_sees_each_operator():
     assert ours == ["finitely::cross_entropy", "finitely::cross_entropy_backward"]
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
+@pytest.mark.parametrize("shape", [(11,), (0, 11), (7, 11), (3, 333, 11)], ids=str)
+def test_the_mean_has_the_same_bits_under_a_dispatch_mode(shape, dtype):
+    class Passive(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            return op(*args, **kwargs)
+
+    def step(factor):
+        loss = finitely.cross_entropy(x, target, ignore_index=3)
+        return loss, torch.autograd.grad(loss * factor, x)
+
+    x, target = logits(*shape, dtype=dtype), torch.randint(11, shape[:-1])
+    for factor in 1.0, 0.37, -1e-3, 65536.0:
+        plain = step(factor)
+        with Passive():
+            assert_close(step(factor), plain, rtol=0, atol=0)
+
+
 @on_the_cpu_back_end
 def test_tensors_whose_memory_is_not_their_values():
     x = logits().detach()

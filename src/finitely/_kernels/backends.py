@@ -49,6 +49,7 @@ class Layout(NamedTuple):
     @classmethod
     def of(cls, shape: Sequence[int], axis: int) -> "Layout":
         """`axis` is not negative. A 0-d array is one row of one class."""
+        shape = tuple(shape)  # a slice of torch's own kind of shape is slow
         return cls(
             math.prod(shape[:axis]), shape[axis] if shape else 1, math.prod(shape[axis + 1 :])
         )

@@ -81,6 +81,11 @@ def cross_entropy(
     target, soft, weight = arguments.loss_operands(front, op, x, target, weight)
     arguments.check_loss_shapes(op, x.shape, axis, target, soft, weight)
     objective = options.objective(x.shape[axis], target, soft, weight)
+    is_plain_mean = reduction == "mean" and weight is None and not (soft or z_loss)
+    if is_plain_mean and hasattr(front, "mean_cross_entropy"):
+        mean: Array | None = front.mean_cross_entropy(x, objective, axis)
+        if mean is not None:
+            return mean
     loss, lse = front.cross_entropy(x, objective, axis)
     result: Array = reduce_loss(front, loss, lse, objective, options)
     return result

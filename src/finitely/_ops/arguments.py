@@ -146,7 +146,8 @@ def overlap_error(op: str, offset: int) -> ValueError:
 
 
 def without_axis(shape: Sequence[int], axis: int) -> tuple[int, ...]:
-    return (*shape[:axis], *shape[axis + 1 :])
+    shape = tuple(shape)
+    return shape[:axis] + shape[axis + 1 :]
 
 
 def check_loss_shapes(

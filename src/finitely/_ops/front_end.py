@@ -9,7 +9,11 @@ from finitely._ops.row_ops import RowOp
 
 
 class FrontEnd(Protocol):
-    """A module with these names. `op` and `name` are for error messages."""
+    """A module with these names. `op` and `name` are for error messages.
+
+    It may also have `mean_cross_entropy`, with the arguments of `cross_entropy`: a quicker way to
+    the mean over labels without weights. That returns None for a call that does not suit it.
+    """
 
     xp: Namespace
 

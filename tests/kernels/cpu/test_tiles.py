@@ -20,6 +20,9 @@ def test_streamed_rows_at_every_alignment(dtype, monkeypatch):
     x = normal(45, 1025)(np.random.default_rng(0)).astype(dtype)
     expected = finitely.log_softmax(x)
     monkeypatch.setattr(launch, "_STREAMED_BYTES", 0)
+    monkeypatch.setattr(launch, "_plan", launch._plan.__wrapped__)
+    case = Case("streamed", normal(45, 1039), labels(1039, 45))
+    check(TorchDriver("cpu"), case, "cross_entropy", dtype)
     check(TorchDriver("cpu"), Case("streamed", normal(45, 1039)), "log_softmax", dtype)
     for offset in range(65):
         with GuardBytes() as guarded:

@@ -1,5 +1,8 @@
 """softmax and log_softmax, forward and backward."""
 
+import functools
+import operator
+
 from finitely._kernels.backends import Array, Layout
 from finitely._kernels.cpu.exponentials import exp, log1p
 from finitely._kernels.cpu.lanes import Lanes
@@ -40,7 +43,8 @@ def _backward_from_result(tile: Tile, y: Memory, upstream: Memory, out: Memory, 
         return _gradient(exp(y) if log else y, upstream, total, log)
 
     write = tile.writer(out, gradient, y, upstream, numbers=1)
-    write(*tile.sums(1, lambda y, upstream: [upstream if log else y * upstream], y, upstream))
+    factors = [upstream] if log else [y, upstream]  # an operand is prefetched, even if unused
+    write(*tile.sums(1, lambda *vectors: [functools.reduce(operator.mul, vectors)], *factors))
 
 
 def _backward_from_input(tile: Tile, x: Memory, upstream: Memory, out: Memory, log: bool) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 from finitely._kernels.backends import Objective
 from finitely._ops.row_ops import RowOp
 from finitely.torch import _namespace
-from finitely.torch._ops import buffers, derivatives, entropy, operators
+from finitely.torch._ops import buffers, derivatives, entropy, mean_loss, operators
 
 xp = _namespace
 without_autocast = nullcontext  # torch's autocast narrows none of the ops in a loss's reduction
@@ -73,6 +73,14 @@ def cross_entropy(logits: Tensor, objective: Objective, axis: int) -> Any:
         logits, axis = logits.movedim(axis, -1), logits.dim() - 1
     scalars = objective.ignore_index, objective.label_smoothing, objective.softcap
     return derivatives.cross_entropy(logits, target, objective.weight, axis, *scalars)[:2]
+
+
+def mean_cross_entropy(logits: Tensor, objective: Objective, axis: int) -> Any:
+    labels: Any = objective.target
+    if not mean_loss.suits(logits, labels):
+        return None
+    options = axis, objective.ignore_index, objective.label_smoothing, objective.softcap
+    return mean_loss.MeanLoss.apply(logits, labels, options)
 
 
 def log_prob_and_entropy(logits: Tensor, objective: Objective, axis: int, scale: float) -> Any:

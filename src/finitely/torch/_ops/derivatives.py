@@ -71,7 +71,7 @@ def _loss_derivatives(ctx: Any) -> tuple[LossDerivatives, Tensor]:
     return derivatives, softmax(derivatives.capped, last, log=True)
 
 
-class _CrossEntropy(Rule):
+class CrossEntropy(Rule):
     @staticmethod
     def forward(
         logits: Tensor,
@@ -155,15 +155,17 @@ class Differentiable:
             return self._rule.apply(*inputs)
         if torch.compiler.is_compiling() or not _internals.dispatcher_is_idle(inputs):
             return self._operator.registered(*inputs)
-        if torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in inputs):
-            return self._eager.apply(*inputs)
+        if torch.is_grad_enabled():
+            for x in inputs:
+                if type(x) is Tensor and x.requires_grad:
+                    return self._eager.apply(*inputs)
         return self._operator.kernel(*inputs)
 
 
 ROW_OPS_BY_NAME = {
     op.name: Differentiable(operators.FORWARD[op.name], _row_rule(op)) for op in ROW_OPS
 }
-cross_entropy = Differentiable(operators.cross_entropy, _CrossEntropy)
+cross_entropy = Differentiable(operators.cross_entropy, CrossEntropy)
 
 
 def softmax(x: Tensor, axis: int, log: bool) -> Any:

@@ -54,7 +54,7 @@ def _forward(logits: Tensor, *rest: Any) -> Any:
 
 def _backward(logits: Tensor, target: Tensor, *rest: Any) -> Tensor:
     *arrays, axis, ignore_index, scale = rest
-    out = buffers.empty(logits, tuple(logits.shape), logits.dtype)
+    out = buffers.empty_like(logits)
     arrays = [None if array is None else array.contiguous() for array in arrays]
     kernel = operators.backend_for(logits).entropy_backward
     _launch(kernel, logits, target, axis, ignore_index, scale, *arrays, out)

@@ -58,12 +58,13 @@ def define(
     schema: str, real: Callable[..., Any], fake: Callable[..., Any], vmap: Any = None
 ) -> Operator:
     name = library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-    parameters = [argument.name for argument in _internals.schema(_overload(name)).arguments]
+    parameters = enumerate(_internals.schema(_overload(name)).arguments)
+    tensors = [(n, given.name) for n, given in parameters if "Tensor" in str(given.type)]
 
     @_internals.hide_from_compiler
     def kernel(*arguments: Any) -> Any:
-        for parameter, argument in zip(parameters, arguments, strict=False):
-            buffers.check_memory(name, parameter, argument)
+        for position, parameter in tensors:
+            buffers.check_memory(name, parameter, arguments[position])
         return real(*arguments)
 
     library.impl(name, kernel, "CompositeExplicitAutograd")
@@ -77,21 +78,13 @@ def _overload(name: str) -> Any:
     return getattr(torch.ops.finitely, name).default
 
 
-def _like(x: Tensor) -> Tensor:
-    return buffers.empty(x, tuple(x.shape), x.dtype)
-
-
 def contiguous(x: Tensor, room: Tensor | None = None) -> Tensor:
     """`x`, or a copy of it. The copy goes into `room`, if that is given."""
-    return x if x.is_contiguous() else (_like(x) if room is None else room).copy_(x)
-
-
-def _row_outputs(op: RowOp, x: Tensor, axis: int, empty: _Empty) -> Any:
-    return _per_row(x, axis, 1, empty) if op.reduces else empty(x, tuple(x.shape), x.dtype)
+    return x if x.is_contiguous() else (buffers.empty_like(x) if room is None else room).copy_(x)
 
 
 def _row_forward(op: RowOp, x: Tensor, axis: int) -> Any:
-    result = _row_outputs(op, x, axis, buffers.empty)
+    result = _per_row(x, axis, 1, buffers.empty) if op.reduces else buffers.empty_like(x)
     outputs = result if op.reduces else (result,)
     op.forward(backend_for(x), contiguous(x), Layout.of(x.shape, axis), *outputs)
     return result
@@ -120,7 +113,7 @@ def _overlap(a: Tensor, b: Tensor) -> bool:
 
 def _row_backward(op: RowOp, saved: Tensor, *arguments: Any) -> Tensor:
     *arrays, axis = arguments
-    out, layout = _like(saved), Layout.of(saved.shape, axis)
+    out, layout = buffers.empty_like(saved), Layout.of(saved.shape, axis)
     source = contiguous(saved, out if op.reduces else None)
     op.backward(backend_for(saved), source, layout, *map(contiguous, arrays), out)
     return out
@@ -148,7 +141,7 @@ def objective_of(
     return Objective(class_count, contiguous(target), target.is_floating_point(), weight, *options)
 
 
-def _cross_entropy(
+def rows_forward(
     logits: Tensor, target: Tensor, weight: Tensor | None, axis: int, *options: Any
 ) -> tuple[Tensor, ...]:
     outputs, layout = _per_row(logits, axis, 2, buffers.empty), Layout.of(logits.shape, axis)
@@ -161,9 +154,9 @@ def rows_backward(
     logits: Tensor, objective: Objective, axis: int, statistics: Tensor, *upstreams: Tensor | None
 ) -> Tensor:
     """The gradient is the only large allocation: strided logits are copied into it first."""
-    out = _like(logits)
+    out = buffers.empty_like(logits)
     source = contiguous(logits, out)
-    of_loss, of_logsumexp = (None if u is None else u.contiguous() for u in upstreams)
+    of_loss, of_logsumexp = [None if u is None else u.contiguous() for u in upstreams]
     layout, statistics = Layout.of(logits.shape, axis), statistics.contiguous()
     backend = backend_for(logits)
     backend.cross_entropy_backward(
@@ -214,7 +207,7 @@ def _define_row_op(op: RowOp) -> None:
     FORWARD[name] = define(
         f"{name}(Tensor x, int axis) -> {results}",
         functools.partial(_row_forward, op),
-        lambda x, axis: _row_outputs(op, x, axis, fake_empty),
+        lambda x, axis: _per_row(x, axis, 1, fake_empty) if op.reduces else fake_like(x),
         functools.partial(_row_vmap, op),
     )
     BACKWARD[name] = define(
@@ -234,7 +227,7 @@ for _op in ROW_OPS:
 cross_entropy = define(
     f"cross_entropy(Tensor logits, {OBJECTIVE}) "
     "-> (Tensor loss, Tensor logsumexp, Tensor statistics)",
-    _cross_entropy,
+    rows_forward,
     lambda logits, target, weight, axis, *_: _per_row(logits, axis, 2, fake_empty),
     _cross_entropy_vmap,
 )

@@ -34,6 +34,9 @@ from finitely._kernels.cpu.tiles.tile import (
 _BLOCK_VECTORS = 64
 # Independent running maxima, since each step of one must wait for the step before.
 _CHAINS = 4
+# Prefetching the tile after a larger one would push this one out of the cache. A page will do then.
+_LARGE_TILE_BYTES = 768 << 10
+PAGE = 4096  # the CPU's own prefetch stops at the end of each
 
 # For one row: memory that is indexed by class, or a vector that is the same for every class.
 _Sources = list[Memory | Lanes | None]
@@ -47,6 +50,8 @@ class SideWork(NamedTuple):
 
 
 class Along(Tile):
+    maps_ahead = 0  # how many bytes ahead `map` prefetches, if any
+
     def __init__(self, geometry: Geometry, number: Lanes, working: str) -> None:
         super().__init__(geometry, number, working)
         self.first_row = number * geometry.tile_rows
@@ -80,6 +85,9 @@ class Along(Tile):
             whole = self._end_of_whole(self.lanes)
             with loop(self.start, whole, self.lanes) as column:
                 store(target, column, function(*vectors_at(sources, column, None)))
+                for memory in [*sources, target] if self.maps_ahead else []:
+                    if isinstance(memory, Memory):
+                        prefetch(memory, column + self.maps_ahead // memory.item_size)
             with when(whole < self.stop):
                 count = self.stop - whole
                 store_some(target, whole, count, function(*vectors_at(sources, whole, count)))
@@ -91,8 +99,8 @@ class Along(Tile):
         totals, blocks = self._accumulators(row, count), self._accumulators(row, count)
         whole, step = self._end_of_whole(self.lanes), _BLOCK_VECTORS * self.lanes
         # This pass has the most arithmetic, so it can hide the prefetch of the next tile.
-        next_tile = self.rows * self.geometry.classes
-        ahead = [advance(source, next_tile) for source in row.sources if isinstance(source, Memory)]
+        size = self.rows * self.geometry.classes
+        ahead = [_ahead(source, size) for source in row.sources if isinstance(source, Memory)]
         side_work = self.side_work(number)
         with loop(self.start, whole, step) as first:
             last = (first + step).call("smin", whole)
@@ -158,6 +166,11 @@ class _Row(NamedTuple):
             if count is not None:
                 combined = first_lanes(combined, count).where(combined, accumulator.get())
             accumulator.set(combined)
+
+
+def _ahead(memory: Memory, tile_size: Lanes) -> Memory:
+    is_large = tile_size * memory.item_size > _LARGE_TILE_BYTES
+    return advance(memory, is_large.where(tile_size.like(PAGE // memory.item_size), tile_size))
 
 
 def vectors_at(sources: _Sources, column: Lanes, count: Lanes | None) -> list[Lanes | None]:

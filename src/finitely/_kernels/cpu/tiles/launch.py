@@ -5,10 +5,11 @@ import functools
 import hashlib
 import struct
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from numba import types
 
+from finitely._core.formats import FORMATS
 from finitely._kernels.backends import Layout
 from finitely._kernels.cpu import threads
 from finitely._kernels.cpu.compiling import Kernel, kernel
@@ -44,34 +45,12 @@ def launch(op: Op, layout: Layout, *arguments: Any, window: range | None = None)
     is compiled for each mix of these. The first array sets the working type. `window` limits the
     op to some of the classes.
     """
-    outer, classes, inner = layout
-    if not outer * inner:
+    if not layout.outer * layout.inner:
         return 0
-    start, stop = (0, classes) if window is None else (window.start, window.stop)
-    kinds, words = zip(*map(_describe, arguments), strict=True)
-    width, segments = stop - start, 1
-    if inner > 1:
-        tile, tile_rows = "across", _rows_across(layout)
-        tiles = outer * -(-inner // tile_rows)
-    elif outer < _FEW_ROWS and width >= 2 * _SHORTEST_SEGMENT:
-        segments = min(width // (2 * _SHORTEST_SEGMENT) * 2, _MAX_SEGMENTS)
-        tile, tile_rows, tiles = "segment", 1, outer * segments
-    else:
-        tile = "along"
-        if 0 < width == classes <= _WIDEST_NARROW_ROW:
-            tile = str(width)
-        elif (
-            width >= _NARROWEST_STREAMED_ROW
-            and outer * width * arguments[0].itemsize >= _STREAMED_BYTES
-        ):
-            tile = "streamed"
-        tile_rows = _TILE_ELEMENTS // (width or 1)
-        tile_rows = min(tile_rows & -16, MAX_ROWS) or tile_rows or 1
-        tiles = -(-outer // tile_rows)
-
-    compiled, pack = _compile(op, tile, kinds)
-    geometry = outer, classes, inner, start, stop, tile_rows
-    work = _WORK_PER_ELEMENT * outer * inner * (width + 4)
+    kinds, words = _describe(arguments)
+    # The threads matter only to the tiles of an inner axis.
+    team = threads.thread_count() if layout.inner > 1 else 1
+    compiled, pack, geometry, segments, tiles, work = _plan(op, layout, window, kinds, team)
     if segments == 1:
         return threads.run(compiled, pack(*geometry, 0, 1, 0, *words), tiles, work)
     shared = (ctypes.c_double * (tiles * MAX_RESULTS))()
@@ -82,26 +61,73 @@ def launch(op: Op, layout: Layout, *arguments: Any, window: range | None = None)
     return flags
 
 
-def _rows_across(layout: Layout) -> int:
+def _describe(arguments: tuple[Any, ...]) -> tuple[tuple[Any, ...], list[float]]:
+    """What the compiled code depends on, and the words that go into the job."""
+    kinds: list[Any] = []
+    words: list[float] = []
+    for argument in arguments:
+        kind = type(argument)
+        if argument is None or kind is bool:
+            kinds.append(argument)
+            words.append(0)
+        elif kind is int or kind is float:
+            kinds.append(kind)
+            words.append(argument)
+        else:
+            kinds.append(_dtype_name(argument.dtype))
+            is_tensor = hasattr(kind, "data_ptr")
+            words.append(argument.data_ptr() if is_tensor else argument.ctypes.data)
+    return tuple(kinds), words
+
+
+class _Plan(NamedTuple):
+    compiled: Kernel
+    pack: Callable[..., bytes]
+    geometry: Geometry
+    segments: int
+    tiles: int
+    work: int
+
+
+@functools.lru_cache(1024)
+def _plan(op: Op, layout: Layout, window: range | None, kinds: tuple[Any, ...], team: int) -> _Plan:
+    """Kept, since it takes as long as the kernel of a small array."""
+    outer, classes, inner = layout
+    start, stop = (0, classes) if window is None else (window.start, window.stop)
+    width, segments = stop - start, 1
+    if inner > 1:
+        tile, tile_rows = "across", _rows_across(layout, team)
+        tiles = outer * -(-inner // tile_rows)
+    elif outer < _FEW_ROWS and width >= 2 * _SHORTEST_SEGMENT:
+        segments = min(width // (2 * _SHORTEST_SEGMENT) * 2, _MAX_SEGMENTS)
+        tile, tile_rows, tiles = "segment", 1, outer * segments
+    else:
+        tile = "along"
+        if 0 < width == classes <= _WIDEST_NARROW_ROW:
+            tile = str(width)
+        elif (
+            width >= _NARROWEST_STREAMED_ROW
+            and outer * width * FORMATS[kinds[0]].size >= _STREAMED_BYTES
+        ):
+            tile = "streamed"
+        tile_rows = _TILE_ELEMENTS // (width or 1)
+        tile_rows = min(tile_rows & -16, MAX_ROWS) or tile_rows or 1
+        tiles = -(-outer // tile_rows)
+
+    geometry = Geometry(outer, classes, inner, start, stop, tile_rows)
+    work = _WORK_PER_ELEMENT * outer * inner * (width + 4)
+    return _Plan(*_compile(op, tile, kinds), geometry, segments, tiles, work)
+
+
+def _rows_across(layout: Layout, team: int) -> int:
     """Wide, for long runs of memory, yet leaving each thread a tile. No result depends on it."""
-    parts = max(-(-layout.inner // MAX_ROWS), -(-threads.thread_count() // layout.outer))
+    parts = max(-(-layout.inner // MAX_ROWS), -(-team // layout.outer))
     return (-(-layout.inner // parts) + 15) & -16
 
 
 @functools.cache
 def _dtype_name(dtype: object) -> str:
     return str(dtype).rpartition(".")[2]
-
-
-def _describe(argument: Any) -> tuple[Any, float]:
-    """What the compiled code depends on, and the word that goes into the job."""
-    kind = type(argument)
-    if argument is None or kind is bool:
-        return argument, 0
-    if kind is int or kind is float:
-        return kind, argument
-    address = argument.data_ptr() if hasattr(argument, "data_ptr") else argument.ctypes.data
-    return _dtype_name(argument.dtype), address
 
 
 _variants: dict[str, tuple[Op, str, tuple[Any, ...]]] = {}

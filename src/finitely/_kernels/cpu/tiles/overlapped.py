@@ -9,7 +9,7 @@ from collections.abc import Callable
 from finitely._kernels.cpu.control import loop, when
 from finitely._kernels.cpu.lanes import Lanes
 from finitely._kernels.cpu.memory import Memory, advance, store, store_part, store_past_cache
-from finitely._kernels.cpu.tiles.along import Along, SideWork, vectors_at
+from finitely._kernels.cpu.tiles.along import PAGE, Along, SideWork, vectors_at
 from finitely._kernels.cpu.tiles.tile import Function, Geometry, PerRow
 
 # The output at a column, in all lanes or in the given number.
@@ -77,6 +77,10 @@ class Overlapped(Along):
 class Streamed(Overlapped):
     """For wide rows of an array that no cache can hold. Non-temporal stores do not read the
     output first, which saves a third of the traffic. They must be aligned."""
+
+    # `map` keeps to plain stores: they are quicker for a new gradient, whose pages the system has
+    # just cleared and left in the cache.
+    maps_ahead = PAGE
 
     def writer(
         self, out: Memory, function: Function, *arrays: Memory, numbers: int
