@@ -3,6 +3,7 @@
 TRL's two functions join the comparison if it is installed.
 """
 
+import ctypes
 import functools
 import importlib.metadata
 import importlib.util
@@ -58,6 +59,7 @@ def compare(scorers: dict[str, Scorer], dtype: torch.dtype) -> Iterator[list[str
         rivals = {name: functools.partial(run, s, logits, target) for name, s in scorers.items()}
         times = interleaved(rivals, seconds=3)
         for name, time in times.items():
+            ctypes.CDLL(None).malloc_trim(0)  # memory that is reused would not count
             yield [
                 f"{str(dtype).removeprefix('torch.')}, {work}",
                 name,

@@ -144,6 +144,7 @@ def describe(kernel, programs, blocks):
         vector_bytes = 4 * sum(map(int, find(r"_load_dwordx([24]) v")))
     return {
         "name": kernel.name,
+        "target": kernel.metadata.target.backend,
         "programs": programs,
         "blocks": blocks,
         "threads": kernel.metadata.num_warps * kernel.metadata.warp_size,

@@ -77,7 +77,10 @@ def test_a_long_row_spans_programs_and_is_read_once(compiled, call, rows, classe
         assert pieces >= 16
         # A softmax has its loads again in one loop, for a program that has waited in vain.
         assert kernel["loops"] == is_softmax + (kernel["blocks"] > 1)
-        loaded = kernel["vector_bytes"] * kernel["threads"] * kernel["blocks"] // (1 + is_softmax)
+        each = kernel["vector_bytes"] // (1 + is_softmax)
+        if kernel["target"] == "hip" and not is_softmax:
+            each -= 8  # there the label's load looks like that of a vector
+        loaded = each * kernel["threads"] * kernel["blocks"]
         assert loaded * (pieces - 1) < arrays * classes * 2 <= loaded * pieces, kernel
 
 

@@ -28,6 +28,8 @@ SHARED_TILE = 2048
 SIDE_BY_SIDE = 16
 # As many as fit in 1,024 threads where a warp has 64, as on AMD.
 MAX_WARPS = 16
+# For the pieces of which ptxas spills a few registers, if it is given more warps.
+FEWER_WARPS = 8
 
 
 class Extent(NamedTuple):
@@ -76,6 +78,7 @@ def launch_rows(
     if shares is not None and layout.inner == rows == 1:
         each = -(-blocks // MAX_PIECES)
     pieces = -(-blocks // each)
+    would_spill = shares and pieces > 1 and registers > 1
     launch(
         kernel,
         programs * pieces,
@@ -86,7 +89,7 @@ def launch_rows(
         ROWS=rows,
         BLOCK=block,
         ACROSS=across,
-        num_warps=_warps(rows * block * registers),
+        num_warps=FEWER_WARPS if would_spill else _warps(rows * block * registers),
         **constants,
     )
 
@@ -100,8 +103,8 @@ def launch_pieces(
         return False
     pieces, like = -(-layout.classes // block), arguments[0]
     extent = Extent(layout.rows, layout.classes, 1, layout.classes, 1, pieces)
-    # Given 16 warps for this size, ptxas spills a few registers.
-    warps = 8 if (block, registers) == (8192, 1) else _warps(block * registers)
+    would_spill = (block, registers) == (8192, 1)
+    warps = FEWER_WARPS if would_spill else _warps(block * registers)
     constants |= {"BLOCK": block, "num_warps": warps}
     launch(
         kernel, layout.rows * pieces, like, extent, _shared(layout, like), *arguments, **constants

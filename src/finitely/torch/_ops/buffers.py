@@ -18,7 +18,7 @@ def empty(like: torch.Tensor, shape: Sequence[int], dtype: torch.dtype) -> torch
 
 
 def empty_like(x: torch.Tensor) -> torch.Tensor:
-    """`empty` of the shape and type of `x`, in half the time."""
+    """`empty` of the shape and type of `x`, which torch makes sooner this way."""
     return _in_huge_pages(torch.empty_like(x, memory_format=torch.contiguous_format))
 
 
