@@ -124,6 +124,9 @@ def test_logits_without_their_last_position_are_not_copied():
     assert peak_extra_bytes(lambda: finitely.log_prob_and_entropy(shifted, target)) < x.nbytes / 8
     torch.testing.assert_close(*results)
     torch.testing.assert_close(*(torch.autograd.grad(sum(r).sum(), shifted) for r in results))
+    target[2, 7] = -1
+    with pytest.raises(IndexError, match=r"at \[2, 7\]"):
+        finitely.log_prob_and_entropy(shifted, target)
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from finitely._kernels.backends import Layout, Objective
+from finitely._kernels.labels import check_labels
 from finitely._ops.arguments import without_axis
 from finitely._ops.entropy import slopes
 from finitely.torch import _namespace as xp
@@ -32,12 +33,16 @@ def _launch(
     *arrays: Tensor | None,
 ) -> None:
     """Logits such as `logits[:, :-1]` are taken sample by sample, which needs no copy."""
-    if not logits.is_contiguous() and 0 < axis == logits.dim() - 1 and _has_dense_samples(logits):
-        for n, sample in enumerate(logits):
-            own = (None if array is None else array[n] for array in arrays)
-            _launch(kernel, sample, target[n], axis - 1, ignore_index, scale, *own)
-        return
     objective = Objective(logits.shape[axis], target.contiguous(), ignore_index=ignore_index)
+    if not logits.is_contiguous() and 0 < axis == logits.dim() - 1 and _has_dense_samples(logits):
+        try:
+            for n, sample in enumerate(logits):
+                own = (None if array is None else array[n] for array in arrays)
+                _launch(kernel, sample, target[n], axis - 1, ignore_index, scale, *own)
+        except IndexError:
+            check_labels(xp, objective, "log_prob_and_entropy")  # for its position in the batch
+            raise
+        return
     kernel(operators.contiguous(logits), objective, Layout.of(logits.shape, axis), scale, *arrays)
 
 
