@@ -13,6 +13,7 @@ SHOWN = {
     "1-precision": (3, "Lost in"),
     "1-diff": (3, "and part in clamp"),
     "1-rounding": (0, "The first different bit is"),
+    "1-spike": (3, "Spike in step 15"),
     "1-scan": (3, "Last clean checkpoint: run/step-20"),
     "1-audit": (3, "clipped"),
     "1-not-covered": (0, "float64 (12 cases): TypeError"),

@@ -130,7 +130,9 @@ def test_a_wrong_call(command, code, message, tmp_path):
     assert run.code == code and message in run.err and script.exists()
 
 
-@pytest.mark.parametrize("setting", ["record=Path('a')", "precision=True"])
+@pytest.mark.parametrize(
+    "setting", ["record=Path('a')", pytest.param("precision=True", marks=pytest.mark.exhaustive)]
+)
 def test_a_thread_that_starts_while_torch_is_imported_imports_nothing(setting, tmp_path):
     """It would deadlock with the importing thread. Under torchrun each rank starts one."""
     program = f"""

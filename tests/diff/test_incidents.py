@@ -50,7 +50,10 @@ def test_rounding_is_no_finding(script, tmp_path):
     assert result.verdict in ("rounding", "identical"), str(result)
 
 
-@pytest.mark.parametrize("name", ["wrong_custom_backward", "eval_mode_from_step_3"])
+@pytest.mark.parametrize(
+    "name",
+    ["wrong_custom_backward", pytest.param("eval_mode_from_step_3", marks=pytest.mark.exhaustive)],
+)
 def test_recording_changes_nothing_and_a_device_gives_the_same_finding(name, tmp_path):
     script = INCIDENTS / "basic" / "failing" / f"{name}.py"
     on_cpu, printed = record(script, "a", tmp_path)

@@ -134,7 +134,9 @@ def test_the_trainer_logs_a_spike_and_takes_a_short_window_for_none(tmp_path, by
         trainer, "loss"
     )
     assert watching.replay(tmp_path / "step-000009.safetensors").origin.cause == "loss-spike"
-    assert 2 < float(finding.harm.detail.split()[-1]) < 3  # a mean loss: log(16) is 2.8
+    usual = [loss for step, loss in logged(trainer, "loss").items() if step < 10]
+    median = float(finding.harm.detail.split()[-1])
+    assert median == pytest.approx(sorted(usual)[len(usual) // 2], rel=0.04)
 
 
 def test_accelerates_optimizer_with_a_scaler():

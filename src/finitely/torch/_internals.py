@@ -559,6 +559,14 @@ def norms(tensors: list[torch.Tensor], dtype: torch.dtype) -> list[torch.Tensor]
     return list(torch._foreach_norm(tensors, 2, dtype=dtype))
 
 
+def counted_labels(trainer: Any, batch: Any) -> Any:
+    """Those that transformers' Trainer counts in `num_items_in_batch`."""
+    if "shift_labels" in batch:
+        return batch["shift_labels"]
+    shifts = getattr(trainer, "_loss_shifts_labels", False)
+    return batch["labels"][..., 1:] if shifts else batch["labels"]
+
+
 def lightning_closures(trainer: Any) -> tuple[object, str]:
     """The owner and name of the method that binds a batch to a forward and backward pass."""
     return trainer.fit_loop.epoch_loop.automatic_optimization, "_make_closure"

@@ -15,6 +15,7 @@ from finitely._report.finding import Finding
 from finitely._watch.adapter import Number, adapter_for
 from finitely._watch.options import Options
 from finitely._watch.watched import Watched
+from finitely.torch import _internals
 from finitely.torch._watch.trainer_logs import TrainerLogs
 
 __all__ = ["watch_trainer"]
@@ -102,7 +103,9 @@ class TrainerWatch(TrainerCallback):
         if num_items_in_batch is None or not by_labels or "labels" not in inputs:
             return 1 / trainer.current_gradient_accumulation_steps
         ranks = trainer.args.world_size if trainer.args.average_tokens_across_devices else 1
-        return inputs["labels"].ne(-100).sum() * ranks / num_items_in_batch
+        return (
+            _internals.counted_labels(trainer, inputs).ne(-100).sum() * ranks / num_items_in_batch
+        )
 
     def _correcting_log(self, log: Function) -> Function:
         def corrected(logs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
