@@ -145,7 +145,10 @@ def test_samples_in_models_that_run_in_other_ways(kind):
         return model
 
     compiled = functools.partial(torch.compile, backend="eager")
-    wrap = {"compiled": compiled, "checkpointed": checkpointed, "scripted": torch.jit.script}[kind]
+    scripted = getattr(torch.jit, "script", None)
+    wrap = {"compiled": compiled, "checkpointed": checkpointed, "scripted": scripted}[kind]
+    if wrap is None:
+        pytest.skip("this torch has no TorchScript")
     run = warmed_up(wrap=wrap, spikes="skip")
     run.step(batch(10, off=60.0))
     (finding,) = run.watched.findings
